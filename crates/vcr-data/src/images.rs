@@ -1,0 +1,183 @@
+//! The images of a split: reading them, checking them and noticing when they change.
+
+use std::path::Path;
+use std::time::UNIX_EPOCH;
+
+use image::{ImageFormat, ImageReader, RgbImage};
+use rayon::prelude::*;
+
+use crate::files::{self, Fingerprint};
+use crate::{Error, Metadata, Problem, Record, Result, Split};
+
+/// An image with the object list that both tasks see.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct AnnotatedImage {
+    /// The picture.
+    pub pixels: RgbImage,
+    /// `[x1, y1, x2, y2]` in pixels: the whole image first, then every annotated object.
+    pub regions: Vec<[f32; 4]>,
+}
+
+impl AnnotatedImage {
+    /// Puts the whole image before `boxes`.
+    pub fn new(pixels: RgbImage, boxes: &[[f32; 4]]) -> Self {
+        let whole = [0.0, 0.0, pixels.width() as f32, pixels.height() as f32];
+        Self { regions: [&[whole], boxes].concat(), pixels }
+    }
+}
+
+/// What decoding every image of a split has found.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ImageCheck {
+    /// Everything that is wrong, each under the line of a record that it affects.
+    pub problems: Vec<Problem>,
+    /// How many boxes overhang their image and are clipped.
+    pub clipped_boxes: usize,
+    /// A digest of the images' bytes and boxes.
+    pub fingerprint: String,
+}
+
+struct Loaded {
+    pixels: RgbImage,
+    metadata: Metadata,
+    digest: u64,
+}
+
+impl Split {
+    /// Decodes one of the distinct images.
+    pub fn load_image(&self, image: usize) -> Result<AnnotatedImage> {
+        let loaded = self.load(self.first_record_of(image)).map_err(Error::Invalid)?;
+        Ok(AnnotatedImage::new(loaded.pixels, &loaded.metadata.boxes))
+    }
+
+    /// Decodes every image and compares its boxes with the records. Calls `done` after each.
+    pub fn check_images(&self, done: impl Fn() + Sync) -> ImageCheck {
+        let outcomes: Vec<_> = (0..self.image_count())
+            .into_par_iter()
+            .map(|image| self.load(self.first_record_of(image)))
+            .map(|loaded| {
+                loaded
+                    .map(|image| (image.metadata.boxes.len(), image.metadata.clipped, image.digest))
+            })
+            .inspect(|_| done())
+            .collect();
+
+        let mut check = ImageCheck::default();
+        let mut digest = Fingerprint::default();
+        for outcome in &outcomes {
+            match outcome {
+                Ok((_, clipped, image_digest)) => {
+                    check.clipped_boxes += clipped;
+                    digest.add_number(*image_digest);
+                }
+                Err(problems) => check.problems.extend_from_slice(problems),
+            }
+        }
+        for (question, record) in self.records().iter().enumerate() {
+            if let Ok((boxes, ..)) = outcomes[self.image_of(question)]
+                && boxes != record.objects.len()
+            {
+                let message = format!(
+                    "has {} entries, but `boxes` in {} has {boxes}; give one box per object",
+                    record.objects.len(),
+                    self.image_file(&record.metadata_fn).display()
+                );
+                check.problems.push(self.problem(record, "objects", message));
+            }
+        }
+        check.problems.sort_by_key(|problem| problem.line);
+        ImageCheck { fingerprint: digest.hex(), ..check }
+    }
+
+    /// A digest of what [`check_images`](Self::check_images) reads, from names, sizes and
+    /// modification times alone. While it stays the same, the check need not be repeated.
+    pub fn image_stamp(&self) -> String {
+        let stamps: Vec<_> = (0..self.image_count())
+            .into_par_iter()
+            .map(|image| {
+                let record = self.first_record_of(image);
+                let mut stamp = Fingerprint::default();
+                for name in [&record.img_fn, &record.metadata_fn] {
+                    let path = self.image_file(name);
+                    stamp.add(path.as_os_str().as_encoded_bytes());
+                    if let Ok(file) = path.metadata() {
+                        let age = file
+                            .modified()
+                            .ok()
+                            .and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+                        stamp
+                            .add_number(file.len())
+                            .add(age.unwrap_or_default().as_nanos().to_le_bytes());
+                    }
+                }
+                stamp.number()
+            })
+            .collect();
+        let mut digest = Fingerprint::default();
+        for (question, record) in self.records().iter().enumerate() {
+            digest
+                .add_number(stamps[self.image_of(question)])
+                .add_number(record.objects.len() as u64);
+        }
+        digest.hex()
+    }
+
+    fn problem(&self, record: &Record, field: &str, message: impl std::fmt::Display) -> Problem {
+        Problem::new(&self.path(), message).on_line(record.line).in_field(field)
+    }
+
+    fn load(&self, record: &Record) -> Result<Loaded, Vec<Problem>> {
+        let mut digest = Fingerprint::default();
+        let pixels = decode(&self.image_file(&record.img_fn), &mut digest).map_err(|error| {
+            self.problem(record, "img_fn", format!("{error}; unpack the images again"))
+        });
+        let metadata = Metadata::read(&self.image_file(&record.metadata_fn))
+            .map_err(|error| self.problem(record, "metadata_fn", error));
+        let (pixels, metadata) = match (pixels, metadata) {
+            (Ok(pixels), Ok(metadata)) => (pixels, metadata),
+            (pixels, metadata) => {
+                return Err(pixels.err().into_iter().chain(metadata.err()).collect());
+            }
+        };
+        if pixels.dimensions() != (metadata.width, metadata.height) {
+            let message = format!(
+                "{} is {} × {} but its metadata says {} × {}, so the boxes would miss their objects; use the original image",
+                record.img_fn,
+                pixels.width(),
+                pixels.height(),
+                metadata.width,
+                metadata.height
+            );
+            return Err(vec![self.problem(record, "img_fn", message)]);
+        }
+        for corner in metadata.boxes.as_flattened() {
+            digest.add_number(corner.to_bits().into());
+        }
+        Ok(Loaded { pixels, metadata, digest: digest.number() })
+    }
+}
+
+fn decode(path: &Path, digest: &mut Fingerprint) -> Result<RgbImage> {
+    let bytes = files::map(path)?;
+    digest.add(&bytes[..]);
+    let reader = ImageReader::new(std::io::Cursor::new(&bytes[..]))
+        .with_guessed_format()
+        .map_err(Error::io(path))?;
+    if reader.format() == Some(ImageFormat::Jpeg) && is_cut_off(&bytes) {
+        return Err(Problem::new(path, "the image is cut off").into());
+    }
+    let image = reader
+        .decode()
+        .map_err(|error| Problem::new(path, format!("not a readable image ({error})")))?;
+    Ok(image.into_rgb8())
+}
+
+/// The JPEG decoder paints a missing tail grey, so look for the end marker after the last scan.
+fn is_cut_off(jpeg: &[u8]) -> bool {
+    const START_OF_SCAN: &[u8] = &[0xff, 0xda];
+    const END_OF_IMAGE: &[u8] = &[0xff, 0xd9];
+    jpeg.windows(2).rfind(|&pair| pair == START_OF_SCAN || pair == END_OF_IMAGE)
+        != Some(END_OF_IMAGE)
+}

@@ -1,0 +1,143 @@
+//! The leaderboard's CSV file.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use crate::files::write_atomically;
+use crate::{CHOICES, Error, Problem, Result, Split};
+
+const ID_COLUMN: &str = "annot_id";
+
+/// One question's probabilities.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Row {
+    /// The question.
+    pub annot_id: String,
+    /// Of each answer.
+    pub answers: [f64; CHOICES],
+    /// Of each rationale, under each answer in turn, since the correct one is hidden.
+    pub rationales: [[f64; CHOICES]; CHOICES],
+}
+
+impl Row {
+    /// `groups` holds the answers, then the rationales under each answer.
+    pub fn new(annot_id: &str, groups: [[f64; CHOICES]; CHOICES + 1]) -> Self {
+        let [answers, rationales @ ..] = groups;
+        Self { annot_id: annot_id.into(), answers, rationales }
+    }
+}
+
+fn probability_columns() -> Vec<String> {
+    let rationales = (0..CHOICES).map(|answer| format!("rationale_conditioned_on_a{answer}"));
+    (["answer".to_string()].into_iter().chain(rationales))
+        .flat_map(|group| (0..CHOICES).map(move |choice| format!("{group}_{choice}")))
+        .collect()
+}
+
+/// A spreadsheet would run such a cell as a formula.
+fn looks_like_formula(text: &str) -> bool {
+    text.starts_with(['=', '+', '-', '@', '\t', '\r'])
+}
+
+fn id_cell(annot_id: &str) -> String {
+    format!("{}{annot_id}", if looks_like_formula(annot_id) { "'" } else { "" })
+}
+
+/// Writes a leaderboard file. An id that a spreadsheet would run gets a leading `'`.
+pub fn write(path: &Path, rows: &[Row]) -> Result<()> {
+    write_atomically(path, |file| {
+        let mut csv = csv::Writer::from_writer(file);
+        csv.write_record([ID_COLUMN.to_string()].into_iter().chain(probability_columns()))?;
+        for row in rows {
+            let numbers =
+                row.answers.iter().chain(row.rationales.as_flattened()).map(|p| format!("{p:?}"));
+            csv.write_record([id_cell(&row.annot_id)].into_iter().chain(numbers))?;
+        }
+        csv.flush()
+    })
+}
+
+/// Reads any tool's leaderboard file, and returns one row for each question of `split`, in the
+/// split's order. Rows and columns may come in any order.
+pub fn read(path: &Path, split: &Split) -> Result<Vec<Row>> {
+    let file = std::fs::File::open(path).map_err(Error::io(path))?;
+    let mut csv = csv::ReaderBuilder::new().trim(csv::Trim::All).flexible(true).from_reader(file);
+    let unreadable = |error: csv::Error| {
+        Problem::new(path, format!("{error}; save it as comma-separated UTF-8"))
+    };
+    let header = csv.headers().map_err(unreadable)?.clone();
+    let column = |name: &str| {
+        let places: Vec<_> =
+            (0..header.len()).filter(|&at| header[at].eq_ignore_ascii_case(name)).collect();
+        let message = match places[..] {
+            [place] => return Ok(place),
+            [] => {
+                "this column is missing; the first line must name the columns, separated by commas"
+            }
+            _ => "this column appears more than once; keep one",
+        };
+        Err(Problem::new(path, message).on_line(1).in_field(name))
+    };
+    let id_place = column(ID_COLUMN)?;
+    let places =
+        probability_columns().iter().map(|name| column(name)).collect::<Result<Vec<_>, _>>()?;
+
+    let questions: HashMap<_, _> = (split.records().iter().enumerate())
+        .flat_map(|(index, record)| {
+            [record.annot_id.clone(), id_cell(&record.annot_id)]
+                .map(|id| (id.trim().to_owned(), index))
+        })
+        .collect();
+    let mut rows = vec![None; split.records().len()];
+    let mut problems = Vec::new();
+    for cells in csv.records() {
+        let cells = cells.map_err(unreadable)?;
+        if cells.iter().all(str::is_empty) {
+            continue;
+        }
+        let line = cells.position().map_or(0, |position| position.line() as usize);
+        let fault = |message: String| Problem::new(path, message).on_line(line);
+        if cells.len() != header.len() {
+            problems.push(fault(format!(
+                "has {} cells, but the header has {}",
+                cells.len(),
+                header.len()
+            )));
+            continue;
+        }
+        let mut groups = [[0.0; CHOICES]; CHOICES + 1];
+        for (value, &place) in groups.as_flattened_mut().iter_mut().zip(&places) {
+            match cells[place].parse::<f64>() {
+                Ok(number) if number.is_finite() => *value = number,
+                _ => problems.push(
+                    fault(format!("{:?} is not a finite number such as 0.25", &cells[place]))
+                        .in_field(&header[place]),
+                ),
+            }
+        }
+        let id = &cells[id_place];
+        match questions.get(id) {
+            None => problems.push(
+                fault(format!(
+                    "{id:?} is not in {}; is this the right split?",
+                    split.path().display()
+                ))
+                .in_field(ID_COLUMN),
+            ),
+            Some(&index) if rows[index].is_some() => problems
+                .push(fault(format!("{id:?} has a row already; keep one")).in_field(ID_COLUMN)),
+            Some(&index) => rows[index] = Some(Row::new(&split.records()[index].annot_id, groups)),
+        }
+    }
+    Error::unless_empty(problems)?;
+    if let Some(first) = rows.iter().position(Option::is_none) {
+        let missing = rows.iter().filter(|row| row.is_none()).count();
+        let message = format!(
+            "has no row for {missing} of the split's questions, the first being {:?}",
+            split.records()[first].annot_id
+        );
+        return Err(Problem::new(path, message).into());
+    }
+    Ok(rows.into_iter().flatten().collect())
+}

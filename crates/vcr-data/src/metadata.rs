@@ -1,0 +1,60 @@
+//! An image's metadata file.
+
+use std::path::Path;
+
+use crate::record::parse_json;
+use crate::sentence::Whole;
+use crate::{Problem, Result, files};
+
+/// The size of an image and the boxes of its objects.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Metadata {
+    /// In pixels.
+    pub width: u32,
+    /// In pixels.
+    pub height: u32,
+    /// `[x1, y1, x2, y2]` in pixels, one per object, clipped to the image.
+    pub boxes: Vec<[f32; 4]>,
+    /// How many boxes overhung the image.
+    pub clipped: usize,
+}
+
+#[derive(serde::Deserialize)]
+#[serde(expecting = "a JSON object with boxes, width and height")]
+struct File {
+    width: Whole,
+    height: Whole,
+    boxes: Vec<Vec<f32>>,
+}
+
+impl Metadata {
+    /// Reads a VCR metadata file.
+    pub fn read(path: &Path) -> Result<Self> {
+        let file: File = parse_json(&files::map(path)?, path)?;
+        let (width, height) = (file.width.0, file.height.0);
+        let mut metadata = Self { width, height, boxes: Vec::new(), clipped: 0 };
+        for (index, numbers) in file.boxes.iter().enumerate() {
+            let fault =
+                |message: String| Problem::new(path, message).in_field(format!("boxes[{index}]"));
+            let (&[x1, y1, x2, y2] | &[x1, y1, x2, y2, _]) = &numbers[..] else {
+                return Err(fault(format!(
+                    "has {} numbers; expected [x1, y1, x2, y2, score]",
+                    numbers.len()
+                ))
+                .into());
+            };
+            let (right, bottom) = (width as f32, height as f32);
+            if x2 < x1 || y2 < y1 || x1 > right || y1 > bottom || x2 < 0.0 || y2 < 0.0 {
+                let message = format!(
+                    "{numbers:?} is no box in a {width} × {height} image; expected the corners x1, y1, x2, y2"
+                );
+                return Err(fault(message).into());
+            }
+            let inside = [x1.max(0.0), y1.max(0.0), x2.min(right), y2.min(bottom)];
+            metadata.clipped += usize::from(inside != [x1, y1, x2, y2]);
+            metadata.boxes.push(inside);
+        }
+        Ok(metadata)
+    }
+}

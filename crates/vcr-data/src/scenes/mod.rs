@@ -1,0 +1,132 @@
+//! Generated scenes in VCR's format, for runs without the dataset.
+//!
+//! A scene has five to eight objects, each with a shape, a colour and a texture. A question picks
+//! one *evidence* object. Its answer states a second attribute of that object and its rationale
+//! the third, while the wrong choices state other objects' attributes.
+
+mod drawing;
+mod questions;
+mod scene;
+
+use std::path::Path;
+
+use image::codecs::jpeg::JpegEncoder;
+use rand::SeedableRng;
+use rand::rngs::ChaCha8Rng;
+use rayon::prelude::*;
+use serde_json::json;
+
+use crate::files::{Fingerprint, write_atomically};
+use crate::{Error, Problem, Result, SPLITS};
+use scene::{CLASS_NAME, HEIGHT, Scene, WIDTH};
+
+const QUESTIONS_PER_SCENE: usize = 3;
+
+/// The size and seed of a generated dataset.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Scenes {
+    /// Questions in the training split.
+    pub train: usize,
+    /// Questions in the validation split.
+    pub val: usize,
+    /// Questions in the test split, which keeps its labels.
+    pub test: usize,
+    /// The same seed gives the same files.
+    pub seed: u64,
+}
+
+impl Default for Scenes {
+    fn default() -> Self {
+        Self::new(6000, 600, 1200, 0)
+    }
+}
+
+impl Scenes {
+    /// Questions per split, and the seed.
+    pub fn new(train: usize, val: usize, test: usize, seed: u64) -> Self {
+        Self { train, val, test, seed }
+    }
+
+    /// Writes a dataset into a new or empty folder, telling `done` of each few questions.
+    pub fn write(&self, folder: &Path, done: impl Fn(usize) + Sync) -> Result<()> {
+        if folder.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
+            return Err(Problem::new(folder, "is not empty; name a new folder").into());
+        }
+        for (split, questions) in SPLITS.into_iter().zip([self.train, self.val, self.test]) {
+            let images = folder.join("vcr1images").join(split);
+            std::fs::create_dir_all(&images).map_err(Error::io(&images))?;
+            let lines = (0..questions.div_ceil(QUESTIONS_PER_SCENE))
+                .into_par_iter()
+                .map(|scene| {
+                    let count = QUESTIONS_PER_SCENE.min(questions - scene * QUESTIONS_PER_SCENE);
+                    self.write_scene(&images, split, scene, count).inspect(|_| done(count))
+                })
+                .collect::<Result<Vec<_>>>()?;
+            write_atomically(&folder.join(format!("{split}.jsonl")), |file| {
+                lines.iter().try_for_each(|lines| file.write_all(lines.as_bytes()))
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Writes one image and its metadata, and returns its records' lines.
+    fn write_scene(
+        &self,
+        images: &Path,
+        split: &str,
+        number: usize,
+        questions: usize,
+    ) -> Result<String> {
+        let seed = Fingerprint::default()
+            .add_number(self.seed)
+            .add(split)
+            .add_number(number as u64)
+            .number();
+        let mut rng = ChaCha8Rng::seed_from_u64(seed);
+        let scene = Scene::random(&mut rng);
+        let names = vec![CLASS_NAME; scene.objects.len()];
+
+        let (image_name, metadata_name) = (format!("{number:06}.jpg"), format!("{number:06}.json"));
+        let save = |name: &str, bytes: &[u8]| {
+            let path = images.join(name);
+            std::fs::write(&path, bytes).map_err(Error::io(&path))
+        };
+        let mut jpeg = Vec::new();
+        (drawing::draw(&scene).write_with_encoder(JpegEncoder::new_with_quality(&mut jpeg, 90)))
+            .expect("a small RGB image can be encoded in memory");
+        save(&image_name, &jpeg)?;
+        let boxes = scene.objects.iter().map(|object| [&object.corners()[..], &[1.0]].concat());
+        let outlines = scene.objects.iter().map(|object| {
+            [object.outline().iter().map(|p| p.map(|v| v.round() as u32)).collect::<Vec<_>>()]
+        });
+        let metadata = json!({
+            "width": WIDTH,
+            "height": HEIGHT,
+            "names": names,
+            "boxes": boxes.collect::<Vec<_>>(),
+            "segms": outlines.collect::<Vec<_>>(),
+            "attributes": scene.objects.iter().map(|object| object.attribute_names()).collect::<Vec<_>>(),
+        });
+        save(&metadata_name, metadata.to_string().as_bytes())?;
+
+        let lines = (0..questions).map(|index| {
+            let asked = questions::ask(&scene, &mut rng);
+            let record = json!({
+                "annot_id": format!("{split}-{}", number * QUESTIONS_PER_SCENE + index),
+                "img_id": format!("{split}-{number}"),
+                "img_fn": format!("{split}/{image_name}"),
+                "metadata_fn": format!("{split}/{metadata_name}"),
+                "objects": names,
+                "question": asked.question,
+                "answer_choices": asked.answers.sentences,
+                "answer_label": asked.answers.label,
+                "rationale_choices": asked.rationales.sentences,
+                "rationale_label": asked.rationales.label,
+                "evidence_object": asked.evidence,
+            });
+            format!("{record}\n")
+        });
+        Ok(lines.collect())
+    }
+}

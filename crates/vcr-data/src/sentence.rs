@@ -1,0 +1,144 @@
+//! A question or a choice: words, and tags that point at objects.
+
+use std::fmt;
+use std::ops::Range;
+
+use serde::de::{self, Deserialize, Deserializer, SeqAccess, Visitor};
+
+/// One element of a [`Sentence`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(untagged)]
+#[non_exhaustive]
+pub enum Token<'a> {
+    /// A word, which may be empty.
+    Word(&'a str),
+    /// Indices into the record's objects, counted from 0.
+    Tag(&'a [u32]),
+}
+
+/// A list of words and tags. It is stored flat, because a split holds millions of words.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Sentence {
+    letters: String,
+    indices: Vec<u32>,
+    spans: Vec<Span>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Span {
+    Word(Range<u32>),
+    Tag(Range<u32>),
+}
+
+impl Sentence {
+    /// Appends a word or a tag.
+    pub fn push(&mut self, token: Token) {
+        let span = |start: usize, len: usize| start as u32..(start + len) as u32;
+        match token {
+            Token::Word(word) => {
+                self.spans.push(Span::Word(span(self.letters.len(), word.len())));
+                self.letters.push_str(word);
+            }
+            Token::Tag(indices) => {
+                self.spans.push(Span::Tag(span(self.indices.len(), indices.len())));
+                self.indices.extend(indices);
+            }
+        }
+    }
+
+    /// The words and tags, in order.
+    pub fn tokens(&self) -> impl ExactSizeIterator<Item = Token<'_>> {
+        let wide = |range: &Range<u32>| range.start as usize..range.end as usize;
+        self.spans.iter().map(move |span| match span {
+            Span::Word(range) => Token::Word(&self.letters[wide(range)]),
+            Span::Tag(range) => Token::Tag(&self.indices[wide(range)]),
+        })
+    }
+
+    /// Every object index in every tag.
+    pub(crate) fn tagged(&self) -> &[u32] {
+        &self.indices
+    }
+}
+
+impl<'a> FromIterator<Token<'a>> for Sentence {
+    fn from_iter<I: IntoIterator<Item = Token<'a>>>(tokens: I) -> Self {
+        let mut sentence = Self::default();
+        tokens.into_iter().for_each(|token| sentence.push(token));
+        sentence
+    }
+}
+
+impl serde::Serialize for Sentence {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.tokens())
+    }
+}
+
+impl<'de> Deserialize<'de> for Sentence {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_seq(SentenceVisitor)
+    }
+}
+
+struct SentenceVisitor;
+
+impl<'de> Visitor<'de> for SentenceVisitor {
+    type Value = Sentence;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(r#"a list of words and tags, such as ["Why", "is", [0], "here", "?"]"#)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut tokens: A) -> Result<Sentence, A::Error> {
+        let mut sentence = Sentence::default();
+        while tokens.next_element_seed(NextToken(&mut sentence))?.is_some() {}
+        sentence.spans.shrink_to_fit();
+        Ok(sentence)
+    }
+}
+
+struct NextToken<'a>(&'a mut Sentence);
+
+impl<'de> de::DeserializeSeed<'de> for NextToken<'_> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
+        deserializer.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for NextToken<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a word, or a tag such as [0]")
+    }
+
+    fn visit_str<E>(self, word: &str) -> Result<(), E> {
+        self.0.push(Token::Word(word));
+        Ok(())
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, tag: A) -> Result<(), A::Error> {
+        let indices = Vec::<Whole>::deserialize(de::value::SeqAccessDeserializer::new(tag))?;
+        self.0.push(Token::Tag(&indices.iter().map(|index| index.0).collect::<Vec<_>>()));
+        Ok(())
+    }
+}
+
+/// A count or an index. pandas writes 3 as `3.0` once a column has a gap.
+#[derive(Clone, Copy, serde::Deserialize)]
+#[serde(try_from = "f64")]
+pub(crate) struct Whole(pub u32);
+
+impl TryFrom<f64> for Whole {
+    type Error = String;
+
+    fn try_from(number: f64) -> Result<Self, String> {
+        match f64::from(number as u32) == number {
+            true => Ok(Self(number as u32)),
+            false => Err(format!("expected a whole number from 0 up, found {number}")),
+        }
+    }
+}

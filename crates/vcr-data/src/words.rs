@@ -1,0 +1,90 @@
+//! Writing tags out as words, each still tied to its box.
+
+use crate::{Record, Sentence, Token};
+
+/// Names that suit anyone. A person's object index picks one, so it is the same in a question
+/// and in all its choices, whatever their order.
+const NAMES: [&str; 31] = [
+    "Casey", "Riley", "Jessie", "Jackie", "Avery", "Jaime", "Peyton", "Kerry", "Jody", "Kendall",
+    "Skyler", "Frankie", "Pat", "Quinn", "Alex", "Sam", "Taylor", "Jordan", "Morgan", "Robin",
+    "Drew", "Cameron", "Dana", "Leslie", "Lee", "Terry", "Blair", "Charlie", "Sidney", "Shannon",
+    "Tracy",
+];
+
+/// What a model is asked to choose.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Task {
+    /// Q→A: an answer, given the question.
+    Answer,
+    /// QA→R: a rationale, given the question and the answer with this index.
+    Rationale(usize),
+}
+
+/// A word of running text.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Word<'a> {
+    /// The word itself or, for a tag, a person's name or an object's class.
+    pub text: &'a str,
+    /// Its place in the object list: 0, the whole image, unless it comes from a tag.
+    pub region: usize,
+    /// Whether it comes from a tag on a person.
+    pub is_person: bool,
+}
+
+/// The text of one candidate.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Phrasing<'a> {
+    /// The question.
+    pub question: Vec<Word<'a>>,
+    /// The answer that a rationale has to support; empty for Q→A.
+    pub given_answer: Vec<Word<'a>>,
+    /// The choice to be scored.
+    pub response: Vec<Word<'a>>,
+}
+
+impl Record {
+    /// The sentences to choose from.
+    pub fn choices(&self, task: Task) -> &[Sentence] {
+        match task {
+            Task::Answer => &self.answer_choices,
+            Task::Rationale(_) => &self.rationale_choices,
+        }
+    }
+
+    /// The text of each candidate of a task.
+    pub fn phrasings(&self, task: Task) -> Vec<Phrasing<'_>> {
+        let question = self.words(&self.question);
+        let given_answer = match task {
+            Task::Answer => Vec::new(),
+            Task::Rationale(answer) => self.words(&self.answer_choices[answer]),
+        };
+        (self.choices(task).iter())
+            .map(|choice| Phrasing {
+                question: question.clone(),
+                given_answer: given_answer.clone(),
+                response: self.words(choice),
+            })
+            .collect()
+    }
+
+    /// A tag gives one word per object, with no "and" between them.
+    pub(crate) fn words<'a>(&'a self, sentence: &'a Sentence) -> Vec<Word<'a>> {
+        let mut words = Vec::with_capacity(sentence.tokens().len());
+        for token in sentence.tokens() {
+            match token {
+                Token::Word(text) => words.push(Word { text, region: 0, is_person: false }),
+                Token::Tag(indices) => words.extend(indices.iter().map(|&index| {
+                    let index = index as usize;
+                    let is_person = self.objects[index] == "person";
+                    let text =
+                        if is_person { NAMES[index % NAMES.len()] } else { &self.objects[index] };
+                    Word { text, region: index + 1, is_person }
+                })),
+            }
+        }
+        words
+    }
+}
