@@ -1,0 +1,43 @@
+//! The one trait between a model and its training.
+
+use burn::prelude::*;
+use vcr_data::batch::TaskInput;
+
+/// A network that scores one task's candidates.
+///
+/// It never sees a label or the other task's choices. The objective, the scores and the
+/// leaderboard file need nothing else from it, so it may live in any crate.
+pub trait Backbone<B: Backend>: Module<B> {
+    /// Scores each candidate on its own: no question or choice may affect another.
+    fn forward(&self, input: &TaskInput<B>) -> Prediction<B>;
+}
+
+/// What a [`Backbone`] makes of one task.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Prediction<B: Backend> {
+    /// `[batch, choices]`: a logit per choice.
+    pub scores: Tensor<B, 2>,
+    /// `[batch, choices, maps, objects]`: attention that sums to 1 over the real objects and is
+    /// exactly 0 on padding. A model without attention cannot be aligned.
+    pub maps: Option<Tensor<B, 4>>,
+    /// `[1]`: a loss of the model's own, added to the objective.
+    pub auxiliary_loss: Option<Tensor<B, 1>>,
+}
+
+impl<B: Backend> Prediction<B> {
+    /// Scores alone.
+    pub fn new(scores: Tensor<B, 2>) -> Self {
+        Self { scores, maps: None, auxiliary_loss: None }
+    }
+
+    /// Adds attention maps.
+    pub fn with_maps(self, maps: Tensor<B, 4>) -> Self {
+        Self { maps: Some(maps), ..self }
+    }
+
+    /// Adds a loss, which must be a mean over the batch.
+    pub fn with_auxiliary_loss(self, loss: Tensor<B, 1>) -> Self {
+        Self { auxiliary_loss: Some(loss), ..self }
+    }
+}

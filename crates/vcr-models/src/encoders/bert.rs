@@ -1,0 +1,160 @@
+//! Word features from a frozen BERT, as R2C and TAB-VCR use them.
+
+use std::ops::Range;
+use std::path::Path;
+
+use burn::prelude::*;
+use vcr_data::batch::TextEncoding;
+use vcr_data::{Phrasing, Vocabulary, Word};
+
+use super::to_host;
+use crate::layers::{BertConfig, Packing, TextEmbeddings, TextTokens, TransformerLayer};
+use crate::{Error, Result};
+
+/// `[CLS]` and two `[SEP]`.
+const SPECIALS: usize = 3;
+/// Candidates per forward pass.
+const SEQUENCES_PER_PASS: usize = 64;
+
+/// Reads `[CLS] query [SEP] response [SEP]` and gives each word the mean of its pieces' states
+/// in the second-to-last layer. A query's features therefore depend on the response.
+#[derive(Debug)]
+pub struct WordEncoder<B: Backend> {
+    vocabulary: Vocabulary,
+    embeddings: TextEmbeddings<B>,
+    layers: Vec<TransformerLayer<B>>,
+    config: BertConfig,
+    max_pieces: usize,
+    device: B::Device,
+}
+
+/// One candidate as BERT reads it.
+#[derive(Default)]
+struct Sequence {
+    tokens: Vec<(u32, usize)>,
+    /// The tokens that each word is the mean of.
+    words: Vec<Range<usize>>,
+}
+
+impl<B: Backend> WordEncoder<B> {
+    /// Loads `config.json`, `tokenizer.json` and `model.safetensors`. A candidate of more than
+    /// `max_pieces` loses pieces from the front of its longer side.
+    pub fn load(folder: &Path, max_pieces: usize, device: &B::Device) -> Result<Self> {
+        let (config, weights) = BertConfig::read(folder)?;
+        let vocabulary = Vocabulary::read(&folder.join("tokenizer.json"))?;
+        let max_pieces = max_pieces.max(TextEncoding::MIN_PIECES);
+        if vocabulary.size() > config.vocab_size
+            || max_pieces > config.max_position_embeddings
+            || config.type_vocab_size < 2
+        {
+            let message = format!(
+                "must have room for its tokeniser, two token types and {max_pieces} positions (`text.max_pieces`)"
+            );
+            return Err(Error::file(&folder.join("config.json"), message));
+        }
+        let layers: Vec<_> =
+            (1..config.num_hidden_layers).map(|_| TransformerLayer::new(&config, device)).collect();
+        Ok(Self {
+            vocabulary,
+            embeddings: weights
+                .load("embeddings.", TextEmbeddings::new(&config, device))?
+                .no_grad(),
+            layers: weights.load("encoder.layer.", layers)?.no_grad(),
+            config,
+            max_pieces,
+            device: device.clone(),
+        })
+    }
+
+    /// Numbers per word.
+    pub fn width(&self) -> usize {
+        self.config.hidden_size
+    }
+
+    /// For each candidate, row-major `[words, width]`: the query's words, then the response's.
+    pub fn encode(&self, candidates: &[Phrasing]) -> Vec<Vec<f32>> {
+        let sequences: Vec<_> =
+            candidates.iter().map(|candidate| self.lay_out(candidate)).collect();
+        // Neighbours in length share a pass, so that attention sees little padding.
+        let mut order: Vec<_> = (0..sequences.len()).collect();
+        order.sort_by_key(|&index| sequences[index].tokens.len());
+        let mut features = vec![Vec::new(); sequences.len()];
+        for pass in order.chunks(SEQUENCES_PER_PASS) {
+            let states = self.states(pass.iter().map(|&index| &sequences[index]));
+            let mut rest = &states[..];
+            for &index in pass {
+                let own;
+                (own, rest) = rest.split_at(sequences[index].tokens.len() * self.width());
+                features[index] = mean_per_word(own, &sequences[index].words, self.width());
+            }
+        }
+        features
+    }
+
+    fn states<'a>(&self, sequences: impl Iterator<Item = &'a Sequence>) -> Vec<f32> {
+        let (mut tokens, mut lengths) = (TextTokens::default(), Vec::new());
+        for sequence in sequences {
+            tokens.push_sequence(sequence.tokens.iter().copied());
+            lengths.push(sequence.tokens.len());
+        }
+        let packing = Packing::new(&lengths, self.config.num_attention_heads, &self.device);
+        let embedded = self.embeddings.forward(&tokens);
+        to_host(
+            self.layers.iter().fold(embedded, |states, layer| layer.forward(states, &packing).0),
+        )
+    }
+
+    fn lay_out(&self, candidate: &Phrasing) -> Sequence {
+        let pieces = |words: &[Word]| {
+            words.iter().map(|word| self.vocabulary.pieces(word.text)).collect::<Vec<_>>()
+        };
+        let query = [pieces(&candidate.question), pieces(&candidate.given_answer)].concat();
+        let response = pieces(&candidate.response);
+        let count = |words: &[Vec<u32>]| words.iter().map(Vec::len).sum();
+        let excess =
+            TextEncoding::excess(count(&query), count(&response), self.max_pieces - SPECIALS);
+
+        let mut sequence = Sequence::default();
+        sequence.tokens.push((self.vocabulary.class(), 0));
+        sequence.push_side(&query, excess.0, 0, self.vocabulary.separator());
+        sequence.push_side(&response, excess.1, 1, self.vocabulary.separator());
+        sequence
+    }
+}
+
+impl Sequence {
+    fn push_side(
+        &mut self,
+        words: &[Vec<u32>],
+        mut excess: usize,
+        token_type: usize,
+        separator: u32,
+    ) {
+        let first_word = self.words.len();
+        for pieces in words {
+            let (start, dropped) = (self.tokens.len(), excess.min(pieces.len()));
+            excess -= dropped;
+            self.tokens.extend(pieces[dropped..].iter().map(|&id| (id, token_type)));
+            self.words.push(start..self.tokens.len());
+        }
+        // A word with no piece copies the next word or, at the end, the separator.
+        let mut next = self.tokens.len()..self.tokens.len() + 1;
+        self.tokens.push((separator, token_type));
+        for word in self.words[first_word..].iter_mut().rev() {
+            if Range::is_empty(word) {
+                *word = next;
+            }
+            next = word.clone();
+        }
+    }
+}
+
+fn mean_per_word(states: &[f32], words: &[Range<usize>], width: usize) -> Vec<f32> {
+    let mut means = vec![0.0; words.len() * width];
+    for (mean, pieces) in means.chunks_mut(width).zip(words) {
+        for state in states[pieces.start * width..pieces.end * width].chunks(width) {
+            mean.iter_mut().zip(state).for_each(|(sum, value)| *sum += value / pieces.len() as f32);
+        }
+    }
+    means
+}

@@ -1,0 +1,146 @@
+//! BERT's sizes, checkpoint names and text embeddings.
+
+use std::path::Path;
+
+use burn::nn::{
+    Dropout, DropoutConfig, Embedding, EmbeddingConfig, Initializer, LayerNorm, LayerNormConfig,
+    Linear, LinearConfig,
+};
+use burn::prelude::*;
+
+use super::indices;
+use crate::weights::Weights;
+use crate::{Error, Result};
+
+/// The sizes of a BERT, named as in Hugging Face's `config.json`.
+#[derive(Clone, Debug, serde::Deserialize)]
+pub struct BertConfig {
+    pub hidden_size: usize,
+    pub intermediate_size: usize,
+    pub num_hidden_layers: usize,
+    pub num_attention_heads: usize,
+    pub vocab_size: usize,
+    pub max_position_embeddings: usize,
+    pub type_vocab_size: usize,
+    pub layer_norm_eps: f64,
+    pub initializer_range: f64,
+    /// A checkpoint's own rate has no say in how we train.
+    #[serde(skip)]
+    pub dropout: f64,
+}
+
+impl BertConfig {
+    /// Reads `config.json` and `model.safetensors`, renamed to our fields.
+    pub(crate) fn read(folder: &Path) -> Result<(Self, Weights)> {
+        let path = folder.join("config.json");
+        let not_bert = |error: &dyn std::fmt::Display| {
+            Error::file(&path, format!("not a BERT's settings: {error}"))
+        };
+        let bytes = std::fs::read(&path).map_err(|error| Error::file(&path, error))?;
+        let json: serde_json::Value =
+            serde_json::from_slice(&bytes).map_err(|error| not_bert(&error))?;
+        // Relatives such as RoBERTa would load, and silently compute something else.
+        for (key, supported) in [
+            ("model_type", "bert"),
+            ("hidden_act", "gelu"),
+            ("position_embedding_type", "absolute"),
+        ] {
+            if let Some(value) = json.get(key).filter(|&value| value != supported) {
+                return Err(not_bert(&format!("`{key}` is {value}, not \"{supported}\"")));
+            }
+        }
+        let config: Self = serde_json::from_value(json).map_err(|error| not_bert(&error))?;
+        if config.num_hidden_layers == 0
+            || config.hidden_size.checked_rem(config.num_attention_heads) != Some(0)
+        {
+            return Err(not_bert(&"it needs a layer, and heads that divide `hidden_size`"));
+        }
+        let renames = [
+            (r"^bert\.", ""),
+            (r"\.LayerNorm\.", ".norm."),
+            (r"\.attention\.self\.", ".attention."),
+            (r"\.intermediate\.dense\.", ".intermediate."),
+        ];
+        Ok((config, Weights::read(folder, &renames)?))
+    }
+
+    fn initializer(&self) -> Initializer {
+        Initializer::Normal { mean: 0.0, std: self.initializer_range }
+    }
+
+    pub fn linear<B: Backend>(&self, input: usize, output: usize, device: &B::Device) -> Linear<B> {
+        let weights =
+            LinearConfig::new(input, output).with_initializer(self.initializer()).init(device);
+        Linear { bias: Some(Initializer::Zeros.init([output], device)), ..weights }
+    }
+
+    pub fn embedding<B: Backend>(&self, rows: usize, device: &B::Device) -> Embedding<B> {
+        EmbeddingConfig::new(rows, self.hidden_size)
+            .with_initializer(self.initializer())
+            .init(device)
+    }
+
+    pub fn layer_norm<B: Backend>(&self, width: usize, device: &B::Device) -> LayerNorm<B> {
+        LayerNormConfig::new(width).with_epsilon(self.layer_norm_eps).init(device)
+    }
+
+    pub fn dropout(&self) -> Dropout {
+        DropoutConfig::new(self.dropout).init()
+    }
+}
+
+/// Packed text tokens, on the host.
+#[derive(Default)]
+pub struct TextTokens {
+    ids: Vec<usize>,
+    positions: Vec<usize>,
+    types: Vec<usize>,
+}
+
+impl TextTokens {
+    /// Appends a sequence of token ids, each with its type.
+    pub fn push_sequence(&mut self, tokens: impl IntoIterator<Item = (u32, usize)>) {
+        for (position, (id, token_type)) in tokens.into_iter().enumerate() {
+            self.ids.push(id as usize);
+            self.positions.push(position);
+            self.types.push(token_type);
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.ids.len()
+    }
+}
+
+#[derive(Module, Debug)]
+pub struct TextEmbeddings<B: Backend> {
+    pub word_embeddings: Embedding<B>,
+    pub position_embeddings: Embedding<B>,
+    pub token_type_embeddings: Embedding<B>,
+    pub norm: LayerNorm<B>,
+}
+
+impl<B: Backend> TextEmbeddings<B> {
+    pub fn new(config: &BertConfig, device: &B::Device) -> Self {
+        Self {
+            word_embeddings: config.embedding(config.vocab_size, device),
+            position_embeddings: config.embedding(config.max_position_embeddings, device),
+            token_type_embeddings: config.embedding(config.type_vocab_size, device),
+            norm: config.layer_norm(config.hidden_size, device),
+        }
+    }
+
+    /// Returns `[tokens, width]`, before dropout.
+    pub fn forward(&self, tokens: &TextTokens) -> Tensor<B, 2> {
+        let look_up = |table: &Embedding<B>, rows: &[usize]| {
+            let table = table.weight.val();
+            let rows = indices(rows.iter().copied(), &table.device());
+            table.select(0, rows)
+        };
+        self.norm.forward(
+            look_up(&self.word_embeddings, &tokens.ids)
+                + look_up(&self.position_embeddings, &tokens.positions)
+                + look_up(&self.token_type_embeddings, &tokens.types),
+        )
+    }
+}

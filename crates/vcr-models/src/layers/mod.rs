@@ -1,0 +1,40 @@
+//! Layers that backbones and encoders share. Tokens pass through them packed, `[tokens, width]`,
+//! so padding costs nothing and Burn's `Linear` never sees three axes, where its backward would
+//! build one weight gradient per sequence.
+
+mod bert;
+mod lstm;
+mod transformer;
+
+use burn::prelude::*;
+use burn::tensor::activation::softmax;
+
+pub(crate) use bert::{BertConfig, TextEmbeddings, TextTokens};
+pub(crate) use lstm::BiLstm;
+pub(crate) use transformer::{Packing, TransformerLayer};
+
+/// Low enough that its exponential is exactly 0, and within the range of f16.
+const MASKED: f32 = -10_000.0;
+
+/// A softmax over the last axis that is exactly 0 where `mask`, which may broadcast, is false.
+pub fn masked_softmax<B: Backend, const D: usize>(
+    scores: Tensor<B, D>,
+    mask: Tensor<B, D, Bool>,
+) -> Tensor<B, D> {
+    let hidden = mask.bool_not().expand(scores.shape());
+    softmax(scores.mask_fill(hidden, f32::NEG_INFINITY), D - 1)
+}
+
+/// Row numbers for `select`.
+pub(crate) fn indices<B: Backend>(
+    values: impl IntoIterator<Item = usize>,
+    device: &B::Device,
+) -> Tensor<B, 1, Int> {
+    let values: Vec<_> = values.into_iter().map(|value| value as i32).collect();
+    Tensor::from_ints(&values[..], device)
+}
+
+/// Where each of several consecutive runs begins.
+pub(crate) fn starts(lengths: &[usize]) -> Vec<usize> {
+    lengths.iter().scan(0, |next, length| Some(std::mem::replace(next, *next + length))).collect()
+}

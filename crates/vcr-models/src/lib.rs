@@ -1,0 +1,18 @@
+//! Networks for Visual Commonsense Reasoning, generic over Burn's backend.
+//!
+//! A [`Backbone`] scores one task's candidates and says which objects it looked at. [`Model`]
+//! lists the built-in ones, and [`encoders`] holds the frozen networks that feed them.
+
+mod backbone;
+pub mod encoders;
+mod error;
+mod layers;
+mod model;
+pub mod uniter;
+pub mod vanilla;
+mod weights;
+
+pub use backbone::{Backbone, Prediction};
+pub use error::{Error, Result};
+pub use layers::masked_softmax;
+pub use model::{Model, ModelConfig};

@@ -1,0 +1,160 @@
+//! The paper's vanilla model: TAB-VCR's encoder, followed by re-attention.
+
+mod reattention;
+mod sentences;
+
+use burn::nn::{
+    Dropout, DropoutConfig, Embedding, EmbeddingConfig, LayerNorm, LayerNormConfig, Linear,
+    LinearConfig,
+};
+use burn::prelude::*;
+use burn::tensor::activation::relu;
+use vcr_data::batch::{InputShape, TaskInput};
+
+use crate::error::{require, require_dropout, require_size};
+use crate::layers::{BiLstm, indices};
+use crate::{Backbone, Prediction, Result};
+pub use reattention::Attention;
+use reattention::ReAttention;
+use sentences::Sentences;
+
+/// The settings of a [`Vanilla`] model. The default is the paper's size.
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct VanillaConfig {
+    /// The width of object vectors and token states; each LSTM direction has half.
+    pub width: usize,
+    /// The width of learnt word vectors, used when the batches have no frozen word features.
+    pub word_width: usize,
+    /// The hidden width of the scoring MLP.
+    pub head_width: usize,
+    /// Re-attention, or one of its ablations.
+    pub attention: Attention,
+    /// Dropout on the LSTM's input, with one mask per sentence.
+    pub dropout: f64,
+    /// Dropout on the objects' features.
+    pub object_dropout: f64,
+}
+
+impl Default for VanillaConfig {
+    fn default() -> Self {
+        Self {
+            width: 512,
+            word_width: 256,
+            head_width: 512,
+            attention: Attention::Full,
+            dropout: 0.3,
+            object_dropout: 0.1,
+        }
+    }
+}
+
+impl VanillaConfig {
+    pub(crate) fn validate(&self) -> Result<()> {
+        require_size("width", self.width)?;
+        require(self.width.is_multiple_of(2), "width", "must be even")?;
+        require_size("word_width", self.word_width)?;
+        require_size("head_width", self.head_width)?;
+        require_dropout("dropout", self.dropout)?;
+        require_dropout("object_dropout", self.object_dropout)
+    }
+
+    /// Builds the model with PyTorch's default initialisation.
+    pub fn init<B: Backend>(&self, shape: &InputShape, device: &B::Device) -> Result<Vanilla<B>> {
+        self.validate()?;
+        let width = self.width;
+        let learnt_words = || EmbeddingConfig::new(shape.token_ids, self.word_width).init(device);
+        Ok(Vanilla {
+            object_dropout: DropoutConfig::new(self.object_dropout).init(),
+            object_projection: LinearConfig::new(shape.object_width, width).init(device),
+            object_norm: LayerNormConfig::new(width).init(device),
+            word_embeddings: shape.word_width.is_none().then(learnt_words),
+            input_dropout: DropoutConfig::new(self.dropout).init(),
+            lstm: BiLstm::new(
+                shape.word_width.unwrap_or(self.word_width) + width,
+                width / 2,
+                device,
+            ),
+            state_norm: LayerNormConfig::new(width).init(device),
+            reattention: ReAttention::new(self.attention, width, device),
+            hidden: LinearConfig::new(5 * width, self.head_width).init(device),
+            output: LinearConfig::new(self.head_width, 1).init(device),
+        })
+    }
+}
+
+/// A BiLSTM reads each word beside the object that it is tied to. Its states attend to the
+/// objects, and an MLP scores `[q̄; r̄; v; q̄⊙v; r̄⊙v]`.
+#[derive(Module, Debug)]
+pub struct Vanilla<B: Backend> {
+    object_dropout: Dropout,
+    object_projection: Linear<B>,
+    // Layer norms stand in for TAB-VCR's batch norms, under which questions affect each other.
+    object_norm: LayerNorm<B>,
+    word_embeddings: Option<Embedding<B>>,
+    input_dropout: Dropout,
+    lstm: BiLstm<B>,
+    state_norm: LayerNorm<B>,
+    reattention: ReAttention<B>,
+    hidden: Linear<B>,
+    output: Linear<B>,
+}
+
+impl<B: Backend> Vanilla<B> {
+    /// Returns the LSTM's states, `[tokens, width]`.
+    fn read(
+        &self,
+        sentences: &Sentences,
+        input: &TaskInput<B>,
+        objects: Tensor<B, 2>,
+    ) -> Tensor<B, 2> {
+        let device = objects.device();
+        let words = match (&self.word_embeddings, &input.word_features) {
+            (Some(table), _) => {
+                table.weight.val().select(0, indices(sentences.ids.iter().copied(), &device))
+            }
+            (None, Some(features)) => features.clone(),
+            (None, None) => {
+                panic!("this model was built for frozen word features, and the batch has none")
+            }
+        };
+        let tagged = objects.select(0, indices(sentences.object_rows.iter().copied(), &device));
+        let mut tokens = Tensor::cat(vec![words, tagged], 1);
+        if B::ad_enabled(&device) && self.input_dropout.prob > 0.0 {
+            let masks = self
+                .input_dropout
+                .forward(Tensor::ones([sentences.lengths.len(), tokens.dims()[1]], &device));
+            tokens = tokens * masks.select(0, indices(sentences.sentence_of_each_token(), &device));
+        }
+        self.state_norm.forward(self.lstm.forward(tokens, &sentences.lengths))
+    }
+}
+
+impl<B: Backend> Backbone<B> for Vanilla<B> {
+    fn forward(&self, input: &TaskInput<B>) -> Prediction<B> {
+        let [batch, choices] = input.dims();
+        let features =
+            self.object_dropout.forward(input.objects.features.clone().flatten::<2>(0, 1));
+        let objects = self.object_norm.forward(relu(self.object_projection.forward(features)));
+
+        let sentences = Sentences::new(input, self.word_embeddings.is_some());
+        let text = sentences.by_question(self.read(&sentences, input, objects.clone()));
+        let (query, response) = (text.mean_of(&text.in_query), text.mean_of(&text.in_response));
+
+        let objects = objects.reshape([batch as i64, -1, query.dims()[2] as i64]);
+        let summary = Tensor::cat(vec![query.clone(), response.clone()], 2);
+        let maps = self.reattention.forward(
+            &text,
+            summary.clone(),
+            objects.clone(),
+            input.objects.mask.clone(),
+        );
+        let seen = maps.clone().matmul(objects);
+
+        let joined =
+            Tensor::cat(vec![summary, seen.clone(), query * seen.clone(), response * seen], 2);
+        let scores = self.output.forward(relu(self.hidden.forward(joined.flatten::<2>(0, 1))));
+        Prediction::new(scores.reshape([batch, choices])).with_maps(maps.unsqueeze_dim(2))
+    }
+}

@@ -1,0 +1,96 @@
+//! Re-attention: each token attends to the objects, and the tokens that matter have more say.
+//!
+//! ```text
+//! a_ti = softmax_i((W_q h_t)·(W_k o_i) / √d)
+//! b_t  = softmax_t((W_s [q̄; r̄])·(W_t h_t) / √d)
+//! c_i  = Σ_t b_t a_ti
+//! ```
+
+use burn::nn::{Linear, LinearConfig};
+use burn::prelude::*;
+
+use super::sentences::Text;
+use crate::masked_softmax;
+
+/// Which steps of re-attention are learnt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Attention {
+    /// Both the object-wise and the token-wise step.
+    Full,
+    /// Every token has the same say.
+    NoTokenWise,
+    /// Every object gets the same attention, too.
+    AllMeans,
+}
+
+#[derive(Module, Debug)]
+pub struct ReAttention<B: Backend> {
+    object_wise: Option<Affinity<B>>,
+    token_wise: Option<Affinity<B>>,
+}
+
+/// The scaled product of projected token states with projected other vectors.
+#[derive(Module, Debug)]
+struct Affinity<B: Backend> {
+    tokens: Linear<B>,
+    others: Linear<B>,
+}
+
+impl<B: Backend> Affinity<B> {
+    fn new(width: usize, other_width: usize, device: &B::Device) -> Self {
+        let projection = |input| LinearConfig::new(input, width).with_bias(false).init(device);
+        Self { tokens: projection(width), others: projection(other_width) }
+    }
+
+    /// Returns vectors whose products with the token states are the affinities: there are far
+    /// fewer of them than tokens, so both projections are applied on this side.
+    fn probes(&self, others: Tensor<B, 3>) -> Tensor<B, 3> {
+        let [batch, count, _] = others.dims();
+        let probes = self
+            .others
+            .forward(others.flatten::<2>(0, 1))
+            .matmul(self.tokens.weight.val().transpose());
+        let width = probes.dims()[1];
+        (probes / (width as f64).sqrt()).reshape([batch, count, width])
+    }
+}
+
+impl<B: Backend> ReAttention<B> {
+    pub fn new(attention: Attention, width: usize, device: &B::Device) -> Self {
+        Self {
+            object_wise: (attention != Attention::AllMeans)
+                .then(|| Affinity::new(width, width, device)),
+            token_wise: (attention == Attention::Full)
+                .then(|| Affinity::new(width, 2 * width, device)),
+        }
+    }
+
+    /// # Shapes
+    ///
+    /// - summary: `[batch, choices, 2 × width]`
+    /// - objects: `[batch, objects, width]`
+    /// - object_mask: `[batch, objects]`
+    /// - output: `[batch, choices, objects]`
+    pub fn forward(
+        &self,
+        text: &Text<B>,
+        summary: Tensor<B, 3>,
+        objects: Tensor<B, 3>,
+        object_mask: Tensor<B, 2, Bool>,
+    ) -> Tensor<B, 3> {
+        let members = text.in_query.clone() + text.in_response.clone();
+        let [batch, _, tokens] = members.dims();
+        let object_scores = match &self.object_wise {
+            Some(affinity) => text.states.clone().matmul(affinity.probes(objects).transpose()),
+            None => Tensor::zeros([batch, tokens, objects.dims()[1]], &objects.device()),
+        };
+        let token_scores = match &self.token_wise {
+            Some(affinity) => affinity.probes(summary).matmul(text.states.clone().transpose()),
+            None => members.zeros_like(),
+        };
+        masked_softmax(token_scores, members.greater_elem(0.0))
+            .matmul(masked_softmax(object_scores, object_mask.unsqueeze_dim(1)))
+    }
+}
