@@ -1,0 +1,143 @@
+//! Choosing a backend at run time. No other module names a concrete one.
+
+use anyhow::{Result, anyhow};
+use burn::backend::Autodiff;
+use burn::tensor::backend::AutodiffBackend;
+
+/// The CPU backend, with gradients.
+pub type Cpu = Autodiff<burn_flex::Flex>;
+
+/// Whether this build has any GPU backend.
+pub(crate) const HAS_GPU: bool = cfg!(any(feature = "wgpu", feature = "cuda"));
+
+/// Work that can run on any backend.
+pub trait Job {
+    /// What the work gives.
+    type Output;
+
+    /// Does the work.
+    fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<Self::Output>;
+}
+
+/// Where to compute.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[non_exhaustive]
+pub enum BackendChoice {
+    /// CUDA, else a hardware GPU through WGPU, else the CPU.
+    #[default]
+    Auto,
+    /// The processor.
+    Cpu,
+    /// Vulkan, Metal or DirectX; needs the `wgpu` feature.
+    Wgpu,
+    /// An NVIDIA GPU; needs the `cuda` feature.
+    Cuda,
+}
+
+impl BackendChoice {
+    /// Runs `job`, after saying on standard error which device it gets.
+    pub fn run<J: Job>(self, job: J) -> Result<J::Output> {
+        let (choice, description) = self.resolve()?;
+        eprintln!("device: {description}");
+        match choice {
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu => job.run::<Autodiff<burn::backend::Wgpu>>(&Default::default()),
+            #[cfg(feature = "cuda")]
+            Self::Cuda => job.run::<Autodiff<burn::backend::Cuda>>(&Default::default()),
+            _ => job.run::<Cpu>(&Default::default()),
+        }
+    }
+
+    /// The backend that this choice comes to, and its device in words.
+    pub fn resolve(self) -> Result<(Self, String)> {
+        let found = |name: &str, probe: Probe| {
+            probe.map_err(|reason| anyhow!("the {name} backend is not available: {reason}"))
+        };
+        match self {
+            Self::Cpu => Ok((self, format!("CPU, {} threads", rayon::current_num_threads()))),
+            Self::Wgpu => Ok((self, found("wgpu", probe_wgpu())?.description)),
+            Self::Cuda => Ok((self, found("cuda", probe_cuda())?.description)),
+            Self::Auto => {
+                let probes = [(Self::Cuda, probe_cuda as fn() -> Probe), (Self::Wgpu, probe_wgpu)];
+                // A software GPU is tens of times slower than the CPU backend.
+                let gpu = probes.into_iter().find_map(|(choice, probe)| {
+                    probe().ok().filter(|gpu| !gpu.is_software).map(|gpu| (choice, gpu.description))
+                });
+                gpu.map_or_else(|| Self::Cpu.resolve(), Ok)
+            }
+        }
+    }
+}
+
+#[derive(Clone)]
+struct Gpu {
+    description: String,
+    is_software: bool,
+}
+
+type Probe = Result<Gpu, String>;
+
+#[cfg(not(feature = "wgpu"))]
+fn probe_wgpu() -> Probe {
+    Err("this build lacks it; build with `--features wgpu`".into())
+}
+
+#[cfg(not(feature = "cuda"))]
+fn probe_cuda() -> Probe {
+    Err("this build lacks it; build with `--features cuda`".into())
+}
+
+#[cfg(feature = "wgpu")]
+fn probe_wgpu() -> Probe {
+    use burn::backend::wgpu::{graphics::AutoGraphicsApi, init_setup};
+
+    // A device can be set up only once.
+    static PROBE: std::sync::OnceLock<Probe> = std::sync::OnceLock::new();
+    let describe = || {
+        let info = init_setup::<AutoGraphicsApi>(&Default::default(), Default::default())
+            .adapter
+            .get_info();
+        Gpu {
+            description: format!("WGPU, {} ({})", info.name, info.backend),
+            is_software: format!("{:?}", info.device_type) == "Cpu",
+        }
+    };
+    PROBE
+        .get_or_init(|| {
+            try_kernel::<burn::backend::Wgpu>(
+                "it needs a Vulkan, Metal or DirectX driver",
+                describe,
+            )
+        })
+        .clone()
+}
+
+#[cfg(feature = "cuda")]
+fn probe_cuda() -> Probe {
+    static PROBE: std::sync::OnceLock<Probe> = std::sync::OnceLock::new();
+    let needs = "it needs an NVIDIA driver, NVRTC and the toolkit's headers under CUDA_PATH";
+    let describe = || Gpu { description: "CUDA, GPU 0".into(), is_software: false };
+    PROBE.get_or_init(|| try_kernel::<burn::backend::Cuda>(needs, describe)).clone()
+}
+
+/// The GPU runtimes report a missing driver only by panicking, some on a thread of their own.
+#[cfg(any(feature = "wgpu", feature = "cuda"))]
+fn try_kernel<B: burn::prelude::Backend>(needs: &str, describe: fn() -> Gpu) -> Probe {
+    use burn::prelude::{ElementConversion, Tensor};
+
+    let (sender, panics) = std::sync::mpsc::channel();
+    let hook = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        _ = sender.send(panic.payload_as_str().unwrap_or_default().to_owned())
+    }));
+    let outcome = std::panic::catch_unwind(|| {
+        let gpu = describe();
+        let sum = (Tensor::<B, 1>::from_floats([1.0, 2.0], &Default::default()) * 2.0).sum();
+        (sum.into_scalar().elem::<f32>() == 6.0).then_some(gpu)
+    });
+    std::panic::set_hook(hook);
+    outcome.ok().flatten().ok_or_else(|| {
+        let cause = panics.try_recv().unwrap_or("a test kernel gave a wrong result".into());
+        format!("{needs} ({})", cause.split(['\n', '.']).next().unwrap_or_default())
+    })
+}

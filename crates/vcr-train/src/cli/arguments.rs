@@ -1,0 +1,225 @@
+//! The command line's grammar.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use clap::builder::PossibleValuesParser;
+use clap::{Args, Parser, Subcommand};
+use vcr_data::scenes::Scenes;
+
+use crate::backend::BackendChoice;
+use crate::settings::{Align, preset_names};
+use crate::{Run, Settings, Source};
+
+/// Train, evaluate and submit Visual Commonsense Reasoning models with GIST.
+///
+/// With no command, runs the demo.
+#[derive(Parser)]
+#[command(name = "vcr-train", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    /// Where to compute
+    #[arg(long, global = true, value_enum, default_value_t)]
+    pub backend: BackendChoice,
+    /// Print the result as one JSON object
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Generate scenes, train without and with alignment, and compare the two
+    Demo(Demo),
+    /// Write a generated dataset with all three splits
+    Scenes(WriteScenes),
+    /// Validate a dataset and list every problem
+    Check(Check),
+    /// Compute the frozen features once; can be interrupted and repeated
+    Prepare(Prepare),
+    /// Prepare what is missing, then train
+    Train(Train),
+    /// Score a run's best checkpoint
+    Eval(Eval),
+    /// Write a run's leaderboard file
+    Predict(Predict),
+    /// Score any tool's leaderboard file
+    Score(Score),
+}
+
+#[derive(Args, Default)]
+pub struct Demo {
+    /// A new folder for the scenes and both runs [default: runs/demo, numbered if that is taken]
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct WriteScenes {
+    /// A new or empty folder
+    #[arg(long, value_name = "DIR")]
+    pub out: PathBuf,
+    /// Training questions
+    #[arg(long, value_name = "N", value_parser = question_count, default_value_t = Scenes::default().train)]
+    pub train: usize,
+    /// Validation questions
+    #[arg(long, value_name = "N", value_parser = question_count, default_value_t = Scenes::default().val)]
+    pub val: usize,
+    /// Test questions
+    #[arg(long, value_name = "N", value_parser = question_count, default_value_t = Scenes::default().test)]
+    pub test: usize,
+    /// The same seed gives the same files
+    #[arg(long, value_name = "N", default_value_t = Scenes::default().seed)]
+    pub seed: u64,
+}
+
+#[derive(Args)]
+pub struct Check {
+    /// The dataset folder
+    #[arg(long, value_name = "DIR")]
+    pub data: PathBuf,
+    /// Leave the images and their metadata unread
+    #[arg(long)]
+    pub records_only: bool,
+}
+
+#[derive(Args)]
+pub struct Prepare {
+    /// The dataset folder
+    #[arg(long, value_name = "DIR")]
+    pub data: PathBuf,
+    /// Where feature stores are kept
+    #[arg(long, value_name = "DIR", default_value = "features")]
+    pub features: PathBuf,
+    /// Built-in settings [default: scenes-vanilla for generated scenes, else vanilla]
+    #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(preset_names()))]
+    preset: Option<String>,
+    /// A settings file, such as a run's config.toml
+    #[arg(long, value_name = "FILE", conflicts_with = "preset")]
+    config: Option<PathBuf>,
+    /// Change one setting, such as optimizer.learning_rate=1e-4; can be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = assignment)]
+    set: Vec<(String, String)>,
+}
+
+#[derive(Args)]
+pub struct Train {
+    #[command(flatten)]
+    pub inputs: Prepare,
+    /// The run folder to write
+    #[arg(long, value_name = "RUN")]
+    pub out: PathBuf,
+    /// The similarity that aligns the two tasks' attention
+    #[arg(long, value_enum)]
+    align: Option<Align>,
+    /// The weight of the alignment loss
+    #[arg(long, allow_negative_numbers = true)]
+    lambda: Option<f64>,
+    /// Passes over the training split
+    #[arg(long, value_name = "N")]
+    epochs: Option<usize>,
+    /// Decides the initial weights, the order of questions and dropout
+    #[arg(long, value_name = "N")]
+    seed: Option<u32>,
+    /// Continue the run, or start it if there is none
+    #[arg(long)]
+    pub resume: bool,
+}
+
+#[derive(Args)]
+pub struct Trained {
+    /// The run folder
+    pub run: PathBuf,
+    /// The dataset folder [default: the run's]
+    #[arg(long, value_name = "DIR")]
+    data: Option<PathBuf>,
+    /// Where feature stores are kept [default: the run's if it still exists, else features]
+    #[arg(long, value_name = "DIR")]
+    features: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Eval {
+    #[command(flatten)]
+    pub trained: Trained,
+    /// A split with labels
+    #[arg(long, default_value = "val")]
+    pub split: String,
+}
+
+#[derive(Args)]
+pub struct Predict {
+    #[command(flatten)]
+    pub trained: Trained,
+    /// The split to predict
+    #[arg(long, default_value = "test")]
+    pub split: String,
+    /// The leaderboard file to write
+    #[arg(long, value_name = "FILE.csv")]
+    pub out: PathBuf,
+    /// Replace that file if it exists
+    #[arg(long)]
+    pub overwrite: bool,
+}
+
+#[derive(Args)]
+pub struct Score {
+    /// The leaderboard file
+    #[arg(value_name = "FILE.csv")]
+    pub file: PathBuf,
+    /// The dataset folder
+    #[arg(long, value_name = "DIR")]
+    pub data: PathBuf,
+    /// A split with labels
+    #[arg(long, default_value = "val")]
+    pub split: String,
+}
+
+fn question_count(text: &str) -> Result<usize, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|count| (1..=10_000_000).contains(count))
+        .ok_or("expected a number from 1 to 10000000")
+}
+
+fn assignment(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE, such as train.batch=16")?;
+    Ok((key.trim().into(), value.trim().into()))
+}
+
+impl Prepare {
+    /// `fallback` is a settings file to start from when neither a preset nor a file is named.
+    pub fn settings(&self, fallback: Option<&Path>) -> Result<Settings> {
+        let base = match (&self.preset, self.config.as_deref().or(fallback)) {
+            (Some(preset), _) => Settings::preset(preset),
+            (None, Some(file)) => Settings::read(file),
+            (None, None) => Settings::default_for(&self.data),
+        };
+        self.set.iter().try_fold(base?, |settings, (key, value)| settings.with(key, value))
+    }
+}
+
+impl Train {
+    pub fn settings(&self) -> Result<Settings> {
+        let own = self.out.join(crate::run::CONFIG);
+        let mut settings = self.inputs.settings((self.resume && own.exists()).then_some(&own))?;
+        let Settings { align, train, .. } = &mut settings;
+        align.similarity = self.align.unwrap_or(align.similarity);
+        align.lambda = self.lambda.unwrap_or(align.lambda);
+        train.epochs = self.epochs.unwrap_or(train.epochs);
+        train.seed = self.seed.map_or(train.seed, u64::from);
+        Ok(settings)
+    }
+}
+
+impl Trained {
+    pub fn source(&self, run: &Run, split: &str) -> Source {
+        let own = run.source(split);
+        let kept = if own.features.is_dir() { own.features } else { "features".into() };
+        Source {
+            data: self.data.clone().unwrap_or(own.data),
+            features: self.features.clone().unwrap_or(kept),
+            split: own.split,
+        }
+    }
+}

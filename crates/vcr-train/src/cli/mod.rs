@@ -1,0 +1,122 @@
+//! The commands. Results go to standard output, progress to standard error.
+
+mod arguments;
+mod demo;
+mod output;
+
+use std::io::Write;
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use burn::tensor::backend::AutodiffBackend;
+use clap::Parser;
+use serde_json::json;
+use vcr_data::scenes::Scenes;
+
+use crate::backend::Job;
+use crate::progress::Progress;
+use crate::{Run, Training};
+use arguments::{Cli, Command, Demo, Eval, Predict, Prepare, Train};
+use output::Output;
+
+/// Runs the command line. The status is 0, 1 for bad input, or 2 for a wrong call.
+pub fn main() -> ExitCode {
+    let Cli { command, backend, json } = Cli::parse();
+    let outcome = match command.unwrap_or(Command::Demo(Demo::default())) {
+        Command::Demo(demo) => backend.run(demo),
+        Command::Prepare(prepare) => backend.run(prepare),
+        Command::Train(train) => backend.run(train),
+        Command::Eval(eval) => backend.run(eval),
+        Command::Predict(predict) => backend.run(predict),
+        Command::Scenes(a) => write_scenes(Scenes::new(a.train, a.val, a.test, a.seed), &a.out),
+        Command::Check(a) => {
+            crate::check(&a.data, a.records_only).map(|report| Output::check(&report))
+        }
+        Command::Score(a) => crate::score_file(&a.file, &a.data, &a.split)
+            .map(|scores| Output::scores(&a.split, &scores)),
+    };
+    match outcome.and_then(|output| print(output, json)) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn print(output: Output, as_json: bool) -> Result<()> {
+    let text = if as_json { output.json.to_string() } else { output.text };
+    if let Err(error) = writeln!(std::io::stdout(), "{text}") {
+        // `| head` has simply seen enough.
+        ensure!(error.kind() == std::io::ErrorKind::BrokenPipe, "cannot print the result: {error}");
+    }
+    output.failure.map_or(Ok(()), |failure| Err(anyhow::Error::msg(failure)))
+}
+
+fn write_scenes(scenes: Scenes, out: &Path) -> Result<Output> {
+    let Scenes { train, val, test, .. } = scenes;
+    let progress = Progress::new("drawing scenes", train + val + test, "questions");
+    scenes.write(out, |done| progress.advance(done))?;
+    let out = out.display().to_string();
+    let text = format!("wrote {train} train, {val} val and {test} test questions to {out}");
+    Ok(Output::new(text, json!({"out": out, "train": train, "val": val, "test": test})))
+}
+
+impl Job for Prepare {
+    type Output = Output;
+
+    fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<Output> {
+        let stores = crate::prepare::<B::InnerBackend>(
+            &self.data,
+            &self.features,
+            &self.settings(None)?,
+            device,
+        )?;
+        let stores: Vec<_> = stores.iter().map(|store| store.display().to_string()).collect();
+        Ok(Output::new(stores.join("\n"), json!({"stores": stores})))
+    }
+}
+
+impl Job for Train {
+    type Output = Output;
+
+    fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<Output> {
+        let training = Training::<B>::new(&self.inputs.data, &self.out, self.settings()?, device);
+        let run = training.with_features(&self.inputs.features).with_resume(self.resume).run()?;
+        Ok(Output::scores("val", &run.validation_scores()?))
+    }
+}
+
+impl Job for Eval {
+    type Output = Output;
+
+    fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<Output> {
+        let run = Run::open(&self.trained.run)?;
+        let scores = run
+            .load::<B::InnerBackend>(device)?
+            .evaluate(&self.trained.source(&run, &self.split))?;
+        Ok(Output::scores(&self.split, &scores))
+    }
+}
+
+impl Job for Predict {
+    type Output = Output;
+
+    fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<Output> {
+        let out = self.out.display().to_string();
+        ensure!(
+            self.overwrite || !self.out.exists(),
+            "{out} exists; add --overwrite to replace it"
+        );
+        let run = Run::open(&self.trained.run)?;
+        let rows = run
+            .load::<B::InnerBackend>(device)?
+            .predict(&self.trained.source(&run, &self.split))?;
+        vcr_data::leaderboard::write(&self.out, &rows)?;
+        Ok(Output::new(
+            format!("wrote {} questions to {out}", rows.len()),
+            json!({"out": out, "questions": rows.len()}),
+        ))
+    }
+}

@@ -1,0 +1,79 @@
+//! Results, as tables for people and as JSON for programs.
+
+use comfy_table::{CellAlignment, Table};
+use serde_json::{Value, json};
+
+use crate::{CheckReport, Scores};
+
+pub struct Output {
+    pub text: String,
+    pub json: Value,
+    /// Why the command fails although it has a result.
+    pub failure: Option<String>,
+}
+
+impl Output {
+    pub fn new(text: String, json: Value) -> Self {
+        Self { text, json, failure: None }
+    }
+
+    pub fn scores(split: &str, scores: &Scores) -> Self {
+        Self::new(score_table(&[(split, scores)]), json!(scores))
+    }
+
+    pub fn check(report: &CheckReport) -> Self {
+        let counts = (report.splits.iter()).map(|(name, split)| {
+            [
+                name.clone(),
+                split.questions.to_string(),
+                split.labelled.to_string(),
+                split.images.to_string(),
+            ]
+            .to_vec()
+        });
+        let mut lines = vec![table(vec!["split", "questions", "labelled", "images"], counts)];
+        lines.extend(report.warnings.iter().map(|warning| format!("warning: {warning}")));
+        lines.extend(report.problems.iter().map(ToString::to_string));
+        let failure = match &report.problems[..] {
+            [] => None,
+            [only] => Some(only.to_string()),
+            [first, ..] => Some(format!("{} problems; the first: {first}", report.problems.len())),
+        };
+        lines.extend(failure.is_none().then(|| "no problems".into()));
+        Self { text: lines.join("\n"), json: json!(report), failure }
+    }
+}
+
+/// One column per entry, and one row per score that they have.
+pub fn score_table(columns: &[(&str, &Scores)]) -> String {
+    fn percent(share: f64) -> String {
+        format!("{:.1} %", 100.0 * share)
+    }
+    type Cell = fn(&Scores) -> Option<String>;
+    let rows: [(&str, Cell); 10] = [
+        ("questions", |s| Some(s.questions.to_string())),
+        ("Q→A", |s| Some(percent(s.q_a))),
+        ("QA→R", |s| Some(percent(s.qa_r))),
+        ("Q→AR", |s| Some(percent(s.q_ar))),
+        ("ties", |s| Some(s.ties.to_string())),
+        ("agreement", |s| s.agreement.map(percent)),
+        ("agreement with wrong choices", |s| s.agreement_wrong.map(percent)),
+        ("evidence is the top object", |s| s.evidence.map(percent)),
+        ("attention on the whole image", |s| s.whole_image.map(percent)),
+        ("entropy of attention, nats", |s| s.entropy.map(|nats| format!("{nats:.2}"))),
+    ];
+    let rows = rows.into_iter().filter_map(|(name, cell)| {
+        [Some(name.into())].into_iter().chain(columns.iter().map(|column| cell(column.1))).collect()
+    });
+    table([""].into_iter().chain(columns.iter().map(|column| column.0)).collect(), rows)
+}
+
+fn table(header: Vec<&str>, rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let mut table = Table::new();
+    table.load_preset(comfy_table::presets::NOTHING).set_header(header).add_rows(rows);
+    table
+        .column_iter_mut()
+        .skip(1)
+        .for_each(|column| column.set_cell_alignment(CellAlignment::Right));
+    table.trim_fmt()
+}

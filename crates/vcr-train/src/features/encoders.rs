@@ -1,0 +1,127 @@
+//! The frozen encoders and the tokeniser that the settings name.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+use burn::prelude::*;
+use vcr_data::batch::{TextEncoding, Units};
+use vcr_data::files::Fingerprint;
+use vcr_data::store::f16;
+use vcr_data::{CHOICES, Split, Task, Vocabulary};
+use vcr_models::encoders::{PixelEncoder, RegionEncoder, ResNetEncoder, WordEncoder};
+
+use crate::settings::{ObjectSettings, TextInput};
+use crate::{Settings, hub};
+
+const TOKENIZER: &str = "tokenizer.json";
+const RESNET_FILES: [&str; 1] = ["model.safetensors"];
+pub const BERT_FILES: [&str; 3] = ["config.json", TOKENIZER, "model.safetensors"];
+
+/// Which encoder, exactly.
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+pub struct EncoderId {
+    pub name: String,
+    pub fingerprint: String,
+}
+
+impl EncoderId {
+    /// `recipe` names how the weights are used. Stored runs rely on it: an encoder that computes
+    /// something else is a new recipe beside the old one.
+    fn new(name: &str, recipe: &str, folder: &Path, files: &[&str]) -> Result<Self> {
+        let mut digest = Fingerprint::default();
+        digest.add(recipe);
+        for file in files {
+            digest.add_file(&folder.join(file))?;
+        }
+        Ok(Self { name: name.into(), fingerprint: digest.hex() })
+    }
+}
+
+pub struct Encoders<B: Backend> {
+    pub regions: (EncoderId, Box<dyn RegionEncoder>),
+    pub words: Option<(EncoderId, WordEncoder<B>)>,
+}
+
+impl<B: Backend> Encoders<B> {
+    pub fn load(Settings { objects, text, .. }: &Settings, device: &B::Device) -> Result<Self> {
+        let regions: (_, Box<dyn RegionEncoder>) = match objects.encoder.as_str() {
+            name @ ObjectSettings::PIXELS => {
+                (EncoderId::new(name, "pixels 1", Path::new(""), &[])?, Box::new(PixelEncoder))
+            }
+            name => {
+                let folder = hub::locate(name, &RESNET_FILES)?;
+                (
+                    EncoderId::new(name, "resnet 1", &folder, &RESNET_FILES)?,
+                    Box::new(ResNetEncoder::<B>::load(&folder, device)?),
+                )
+            }
+        };
+        let words = (text.input == TextInput::Features).then(|| {
+            let folder = hub::locate(&text.model, &BERT_FILES)?;
+            let id = EncoderId::new(
+                &text.model,
+                &format!("bert 1, {} pieces", text.max_pieces),
+                &folder,
+                &BERT_FILES,
+            )?;
+            anyhow::Ok((id, WordEncoder::load(&folder, text.max_pieces, device)?))
+        });
+        Ok(Self { regions, words: words.transpose()? })
+    }
+
+    pub fn ids(&self) -> Vec<EncoderId> {
+        [&self.regions.0]
+            .into_iter()
+            .chain(self.words.as_ref().map(|words| &words.0))
+            .cloned()
+            .collect()
+    }
+
+    /// Word features for any tasks, rounded as a store would round them.
+    pub fn word_features(
+        &self,
+        split: &Split,
+        asked: &[(usize, Task)],
+        device: &B::Device,
+    ) -> Option<Tensor<B, 2>> {
+        let (_, encoder) = self.words.as_ref()?;
+        let values: Vec<_> =
+            word_entries(encoder, split, asked).into_iter().flatten().map(f16::to_f32).collect();
+        let shape = [values.len() / encoder.width(), encoder.width()];
+        Some(Tensor::from_data(TensorData::new(values, shape), device))
+    }
+}
+
+/// For each task of a question, the rows of all its candidates.
+pub fn word_entries<B: Backend>(
+    encoder: &WordEncoder<B>,
+    split: &Split,
+    asked: &[(usize, Task)],
+) -> Vec<Vec<f16>> {
+    let candidates: Vec<_> = asked
+        .iter()
+        .flat_map(|&(question, task)| split.records()[question].phrasings(task))
+        .collect();
+    let features = encoder.encode(&candidates);
+    features
+        .chunks(CHOICES)
+        .map(|rows| rows.iter().flatten().copied().map(f16::from_f32).collect())
+        .collect()
+}
+
+/// The tokeniser of a new run.
+pub fn vocabulary(settings: &Settings, train: &Split) -> Result<Vocabulary> {
+    Ok(match settings.text.input {
+        TextInput::Learnt => Vocabulary::learn(train),
+        TextInput::Pieces | TextInput::Features => {
+            Vocabulary::read(&hub::locate(&settings.text.model, &[TOKENIZER])?.join(TOKENIZER))?
+        }
+    })
+}
+
+pub fn text_encoding(settings: &Settings, vocabulary: Vocabulary) -> Arc<TextEncoding> {
+    let units =
+        if settings.text.input == TextInput::Features { Units::Words } else { Units::Pieces };
+    Arc::new(TextEncoding::new(vocabulary, units, settings.text.max_pieces))
+}

@@ -1,0 +1,5 @@
+//! The `vcr-train` command.
+
+fn main() -> std::process::ExitCode {
+    vcr_train::main()
+}

@@ -1,0 +1,172 @@
+//! From a preset, a file and overrides to settings.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use toml::{Table, Value};
+
+use super::{FORMAT_VERSION, Settings};
+
+const PRESETS: [(&str, &str); 4] = [
+    ("scenes-vanilla", include_str!("../../presets/scenes-vanilla.toml")),
+    ("scenes-uniter", include_str!("../../presets/scenes-uniter.toml")),
+    ("vanilla", include_str!("../../presets/vanilla.toml")),
+    ("uniter", include_str!("../../presets/uniter.toml")),
+];
+
+/// The names that [`Settings::preset`] knows.
+pub fn preset_names() -> Vec<&'static str> {
+    PRESETS.map(|preset| preset.0).to_vec()
+}
+
+impl Settings {
+    /// A built-in preset.
+    pub fn preset(name: &str) -> Result<Self> {
+        let (_, text) = (PRESETS.iter().find(|preset| preset.0 == name)).with_context(|| {
+            format!("unknown preset `{name}`; choose from {}", preset_names().join(", "))
+        })?;
+        Ok(toml::from_str(&format!(
+            "format_version = {FORMAT_VERSION}\npreset = \"{name}\"\n{text}"
+        ))?)
+    }
+
+    /// `scenes-vanilla` for generated scenes, and `vanilla` for any other dataset.
+    pub fn default_for(data: &Path) -> Result<Self> {
+        let is_generated =
+            vcr_data::SPLITS.iter().any(|split| vcr_data::Split::is_generated(data, split));
+        Self::preset(if is_generated { "scenes-vanilla" } else { "vanilla" })
+    }
+
+    /// Reads a TOML file that names a `preset` and changes some of its settings. A run's
+    /// `config.toml` is such a file.
+    pub fn read(path: &Path) -> Result<Self> {
+        let read = || {
+            let mut table: Table = std::fs::read_to_string(path)?.parse()?;
+            if let Some(version) = table.remove("format_version") {
+                ensure!(
+                    version == FORMAT_VERSION.into(),
+                    "`format_version` is {version}, and this release reads {FORMAT_VERSION}; upgrade it"
+                );
+            }
+            let Some(Value::String(preset)) = table.remove("preset") else {
+                bail!(
+                    "`preset` is missing; begin the file with a line such as preset = \"vanilla\""
+                );
+            };
+            leaves(table).into_iter().try_fold(Self::preset(&preset)?, |settings, (key, value)| {
+                settings.with_value(&key, value)
+            })
+        };
+        read().with_context(|| path.display().to_string())
+    }
+
+    /// Changes one setting, such as `("align.lambda", "0.5")`. Text needs no quotes.
+    pub fn with(self, key: &str, value: &str) -> Result<Self> {
+        let is_text =
+            leaves(Table::try_from(&self)?).iter().any(|leaf| leaf.0 == key && leaf.1.is_str());
+        let parsed = value.parse::<Value>().ok().filter(|parsed| parsed.is_str() == is_text);
+        self.with_value(key, parsed.unwrap_or_else(|| value.into()))
+    }
+
+    fn with_value(self, key: &str, value: Value) -> Result<Self> {
+        let mut table = Table::try_from(&self)?;
+        let (section, name) = key.split_once('.').unwrap_or(("", key));
+        let Some(slot) = table.get_mut(section).and_then(|section| section.get_mut(name)) else {
+            bail!("unknown setting `{key}`; {}", suggestion(table, section, name));
+        };
+        ensure!(
+            key != "model.kind" || *slot == value,
+            "setting `model.kind` comes with the preset; choose a preset of that model"
+        );
+        *slot = match (&slot, value) {
+            (Value::Integer(_), Value::Float(number)) if number as i64 as f64 == number => {
+                (number as i64).into()
+            }
+            (_, value) => value,
+        };
+        table
+            .try_into()
+            .map_err(|error: toml::de::Error| anyhow!("setting `{key}`: {}", error.message()))
+    }
+
+    /// Each setting that differs, with its value here and in `other`.
+    pub(crate) fn differences(&self, other: &Self) -> Result<Vec<(String, Value, Value)>> {
+        let theirs: Table = leaves(Table::try_from(other)?).into_iter().collect();
+        let differing = leaves(Table::try_from(self)?).into_iter().filter_map(|(key, value)| {
+            let other = theirs.get(&key).filter(|&other| *other != value)?.clone();
+            Some((key, value, other))
+        });
+        Ok(differing.collect())
+    }
+}
+
+/// Every value with its dotted key.
+fn leaves(table: Table) -> Vec<(String, Value)> {
+    (table.into_iter())
+        .flat_map(|(key, value)| match value {
+            Value::Table(inner) => leaves(inner)
+                .into_iter()
+                .map(|(name, value)| (format!("{key}.{name}"), value))
+                .collect(),
+            value => vec![(key, value)],
+        })
+        .collect()
+}
+
+fn suggestion(table: Table, section: &str, name: &str) -> String {
+    let keys: Vec<_> =
+        leaves(table).into_iter().map(|leaf| leaf.0).filter(|key| key.contains('.')).collect();
+    let related = |key: &&String| {
+        key.split_once('.').is_some_and(|parts| parts.0 == section || parts.1 == name)
+    };
+    let related: Vec<_> = keys.iter().filter(related).cloned().collect();
+    format!("choose from {}", if related.is_empty() { keys } else { related }.join(", "))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_preset_is_valid_and_survives_a_file() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        for name in preset_names() {
+            let settings = Settings::preset(name).unwrap().with("align.lambda", "3").unwrap();
+            settings.validate().unwrap();
+            let text =
+                format!("\u{feff}{}", toml::to_string(&settings).unwrap().replace('\n', "\r\n"));
+            std::fs::write(&file, text).unwrap();
+            assert_eq!(Settings::read(file.path()).unwrap(), settings);
+        }
+    }
+
+    #[test]
+    fn a_wrong_setting_is_named() {
+        for (key, value, hint) in [
+            ("align.lamda", "1", "align.lambda"),
+            ("epochs", "1", "train.epochs"),
+            ("model.layers", "2", "model.width"),
+            ("model.width", "-2", "invalid value"),
+            ("model.width", "7", "even"),
+            ("model.kind", "uniter", "preset"),
+            ("align.similarity", "cos", "cosine"),
+            ("align.lambda", "nan", "0 or more"),
+            ("train.batch", "many", "invalid type"),
+        ] {
+            let changed = Settings::preset("vanilla").unwrap().with(key, value);
+            let error = changed.and_then(|settings| settings.validate()).unwrap_err().to_string();
+            assert!(error.contains(key) && error.contains(hint), "{error}");
+        }
+    }
+
+    #[test]
+    fn the_manual_lists_every_setting() {
+        let manual = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs/settings.md");
+        let manual = std::fs::read_to_string(manual).unwrap();
+        for name in preset_names() {
+            for (key, _) in leaves(Table::try_from(Settings::preset(name).unwrap()).unwrap()) {
+                assert!(manual.contains(&format!("`{key}`")), "{key} is not in docs/settings.md");
+            }
+        }
+    }
+}

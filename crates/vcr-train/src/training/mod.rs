@@ -1,0 +1,177 @@
+//! Joint training of both tasks.
+
+mod epochs;
+mod objective;
+mod optimizer;
+mod state;
+
+use std::path::{Path, PathBuf};
+
+use align_losses::Similarity;
+use anyhow::Result;
+use burn::module::{AutodiffModule, Module};
+use burn::tensor::backend::AutodiffBackend;
+use vcr_data::Split;
+use vcr_data::batch::InputShape;
+use vcr_data::files::Fingerprint;
+use vcr_models::{Backbone, Model, ModelConfig};
+
+use crate::features::{BERT_FILES, CheckedSplit, Encoders, Features, text_encoding, vocabulary};
+use crate::grouping::Grouping;
+use crate::inference::Questions;
+use crate::networks::Networks;
+use crate::run::{Claim, Inputs, check_claim};
+use crate::settings::{ObjectSettings, TextInput};
+use crate::{Run, Settings, hub};
+use epochs::Trainer;
+use objective::Objective;
+
+/// A training run that is about to start. It prepares any missing features first.
+pub struct Training<B: AutodiffBackend> {
+    data: PathBuf,
+    out: PathBuf,
+    features: PathBuf,
+    settings: Settings,
+    resume: bool,
+    similarity: Option<Box<dyn Similarity<B>>>,
+    device: B::Device,
+}
+
+impl<B: AutodiffBackend> Training<B> {
+    /// Trains on the `train` split of `data`, validates on `val`, and writes the run to `out`.
+    pub fn new(
+        data: impl Into<PathBuf>,
+        out: impl Into<PathBuf>,
+        settings: Settings,
+        device: &B::Device,
+    ) -> Self {
+        Self {
+            data: data.into(),
+            out: out.into(),
+            features: "features".into(),
+            settings,
+            resume: false,
+            similarity: None,
+            device: device.clone(),
+        }
+    }
+
+    /// The folder of feature stores, in place of `features`.
+    pub fn with_features(self, features: impl Into<PathBuf>) -> Self {
+        Self { features: features.into(), ..self }
+    }
+
+    /// Continues the run in `out`, or starts it if there is none.
+    pub fn with_resume(self, resume: bool) -> Self {
+        Self { resume, ..self }
+    }
+
+    /// Aligns with a similarity of your own, in place of `align.similarity`.
+    pub fn with_similarity(self, similarity: impl Similarity<B> + 'static) -> Self {
+        Self { similarity: Some(Box::new(similarity)), ..self }
+    }
+
+    /// Trains the backbone that the settings describe.
+    pub fn run(self) -> Result<Run> {
+        let (Settings { model, text, .. }, device) = (self.settings.clone(), self.device.clone());
+        self.train(false, |shape| match &model {
+            ModelConfig::Uniter(config) if text.pretrained_weights => Ok(Model::Uniter(
+                config.init_from_bert(&hub::locate(&text.model, &BERT_FILES)?, shape, &device)?,
+            )),
+            config => Ok(config.init::<B>(shape, &device)?),
+        })
+    }
+
+    /// Trains a backbone of your own, which `build` makes, in place of `[model]`.
+    pub fn run_with<M>(self, build: impl Fn(&InputShape) -> Result<M>) -> Result<Run>
+    where
+        M: Backbone<B> + AutodiffModule<B, InnerModule: Backbone<B::InnerBackend>>,
+    {
+        self.train(true, build)
+    }
+
+    fn train<M>(
+        self,
+        custom_backbone: bool,
+        build: impl Fn(&InputShape) -> Result<M>,
+    ) -> Result<Run>
+    where
+        M: Backbone<B> + AutodiffModule<B, InnerModule: Backbone<B::InnerBackend>>,
+    {
+        let Self { data, out, features, settings, resume, similarity, device } = self;
+        settings.validate()?;
+        let settings = with_absolute_folders(settings)?;
+        check_claim(&out, &settings, resume)?;
+
+        let (train, val) = (Split::read(&data, "train")?, Split::read(&data, "val")?);
+        train.labels().and(val.labels())?;
+        let (train, val) =
+            (CheckedSplit::new(train, &features)?, CheckedSplit::new(val, &features)?);
+        let (train_fingerprint, val_fingerprint) = (train.fingerprint(), val.fingerprint());
+        let text = text_encoding(&settings, vocabulary(&settings, &train.split)?);
+        let encoders = Encoders::<B::InnerBackend>::load(&settings, &device)?;
+
+        // The networks come before the features, so that a wrong size is reported at once.
+        let shape = text.input_shape(
+            encoders.regions.1.width(),
+            encoders.words.as_ref().map(|words| words.1.width()),
+        );
+        B::seed(&device, derived_seed(settings.train.seed, "weights", 0));
+        let networks = Networks::build(settings.train.share_networks, || build(&shape))?;
+        let names = networks.names();
+        describe(networks.0.num_params());
+
+        let questions = |split| {
+            let examples = Features { folder: &features, encoders: &encoders }.labelled(
+                split,
+                text.clone(),
+                &settings,
+            )?;
+            anyhow::Ok(Questions { grouping: Grouping::new(&examples, &settings.train), examples })
+        };
+        let (train, val) = (questions(train)?, questions(val)?);
+        let inputs = Inputs {
+            data: std::path::absolute(data)?,
+            features: std::path::absolute(&features)?,
+            train_fingerprint,
+            val_fingerprint,
+            encoders: encoders.ids(),
+            shape,
+            custom_backbone,
+            custom_similarity: similarity.is_some(),
+        };
+        drop(encoders);
+
+        let objective = Objective::new(&settings.align, similarity);
+        let claim = Claim::take(&out, settings, inputs, text.vocabulary(), resume)?;
+        Trainer::new(&claim.run, networks, names, objective, &device).fit(&train, &val)?;
+        Ok(claim.run)
+    }
+}
+
+/// A separate stream of randomness for each use, so that resuming needs no generator's state.
+fn derived_seed(seed: u64, purpose: &str, index: usize) -> u64 {
+    Fingerprint::default().add_number(seed).add(purpose).add_number(index as u64).number()
+}
+
+/// A run must find a local encoder again from any working directory.
+fn with_absolute_folders(mut settings: Settings) -> Result<Settings> {
+    let resnet = (settings.objects.encoder != ObjectSettings::PIXELS)
+        .then_some(&mut settings.objects.encoder);
+    let bert = (settings.text.input != TextInput::Learnt).then_some(&mut settings.text.model);
+    for name in resnet.into_iter().chain(bert).filter(|name| Path::new(name).is_dir()) {
+        *name = std::path::absolute(&name)?.display().to_string();
+    }
+    Ok(settings)
+}
+
+fn describe(parameters: usize) {
+    const FULL_SIZE: usize = 5_000_000;
+    eprintln!("model: {:.2} M parameters", parameters as f64 / 1e6);
+    if parameters > FULL_SIZE && !crate::backend::HAS_GPU {
+        eprintln!(
+            "note: this build computes on the CPU only, which is slow for a model of this size. \
+             For a GPU, build with `--features cuda` (NVIDIA) or `--features wgpu` (any)."
+        );
+    }
+}
