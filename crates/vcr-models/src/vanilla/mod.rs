@@ -31,6 +31,9 @@ pub struct VanillaConfig {
     pub head_width: usize,
     /// Re-attention, or one of its ablations.
     pub attention: Attention,
+    /// Lets a tag find its box from the first step: only tags carry an object's vector, it is
+    /// added to their states too, and object-wise attention starts as a plain dot product.
+    pub tag_grounding: bool,
     /// Dropout on the LSTM's input, with one mask per sentence.
     pub dropout: f64,
     /// Dropout on the objects' features.
@@ -44,6 +47,7 @@ impl Default for VanillaConfig {
             word_width: 256,
             head_width: 512,
             attention: Attention::Full,
+            tag_grounding: false,
             dropout: 0.3,
             object_dropout: 0.1,
         }
@@ -60,7 +64,7 @@ impl VanillaConfig {
         require_dropout("object_dropout", self.object_dropout)
     }
 
-    /// Builds the model with PyTorch's default initialisation.
+    /// Builds the model with random weights, drawn as PyTorch draws them.
     pub fn init<B: Backend>(&self, shape: &InputShape, device: &B::Device) -> Result<Vanilla<B>> {
         self.validate()?;
         let width = self.width;
@@ -77,9 +81,10 @@ impl VanillaConfig {
                 device,
             ),
             state_norm: LayerNormConfig::new(width).init(device),
-            reattention: ReAttention::new(self.attention, width, device),
+            reattention: ReAttention::new(self, device),
             hidden: LinearConfig::new(5 * width, self.head_width).init(device),
             output: LinearConfig::new(self.head_width, 1).init(device),
+            tag_grounding: self.tag_grounding,
         })
     }
 }
@@ -99,6 +104,7 @@ pub struct Vanilla<B: Backend> {
     reattention: ReAttention<B>,
     hidden: Linear<B>,
     output: Linear<B>,
+    tag_grounding: bool,
 }
 
 impl<B: Backend> Vanilla<B> {
@@ -119,15 +125,19 @@ impl<B: Backend> Vanilla<B> {
                 panic!("this model was built for frozen word features, and the batch has none")
             }
         };
-        let tagged = objects.select(0, indices(sentences.object_rows.iter().copied(), &device));
-        let mut tokens = Tensor::cat(vec![words, tagged], 1);
+        let mut tied = objects.select(0, indices(sentences.object_rows.iter().copied(), &device));
+        if self.tag_grounding {
+            tied = tied * Tensor::<B, 1>::from_floats(&sentences.tags[..], &device).unsqueeze_dim(1);
+        }
+        let mut tokens = Tensor::cat(vec![words, tied.clone()], 1);
         if B::ad_enabled(&device) && self.input_dropout.prob > 0.0 {
             let masks = self
                 .input_dropout
                 .forward(Tensor::ones([sentences.lengths.len(), tokens.dims()[1]], &device));
             tokens = tokens * masks.select(0, indices(sentences.sentence_of_each_token(), &device));
         }
-        self.state_norm.forward(self.lstm.forward(tokens, &sentences.lengths))
+        let states = self.state_norm.forward(self.lstm.forward(tokens, &sentences.lengths));
+        if self.tag_grounding { states + tied } else { states }
     }
 }
 

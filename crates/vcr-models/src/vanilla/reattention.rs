@@ -6,9 +6,11 @@
 //! c_i  = Σ_t b_t a_ti
 //! ```
 
+use burn::module::Param;
 use burn::nn::{Linear, LinearConfig};
 use burn::prelude::*;
 
+use super::VanillaConfig;
 use super::sentences::Text;
 use crate::masked_softmax;
 
@@ -44,6 +46,19 @@ impl<B: Backend> Affinity<B> {
         Self { tokens: projection(width), others: projection(other_width) }
     }
 
+    /// Starts as a dot product. Random projections would first have to learn that a vector
+    /// resembles itself, and alignment locks the maps onto one object before they do.
+    fn dot_product(width: usize, device: &B::Device) -> Self {
+        /// A normalised vector's affinity with itself: decisive, but short of saturation.
+        const OWN_AFFINITY: f64 = 7.0;
+        let scale = (OWN_AFFINITY / (width as f64).sqrt()).sqrt();
+        let projection = || Linear {
+            weight: Param::from_tensor(Tensor::eye(width, device) * scale),
+            bias: None,
+        };
+        Self { tokens: projection(), others: projection() }
+    }
+
     /// Returns vectors whose products with the token states are the affinities: there are far
     /// fewer of them than tokens, so both projections are applied on this side.
     fn probes(&self, others: Tensor<B, 3>) -> Tensor<B, 3> {
@@ -58,10 +73,13 @@ impl<B: Backend> Affinity<B> {
 }
 
 impl<B: Backend> ReAttention<B> {
-    pub fn new(attention: Attention, width: usize, device: &B::Device) -> Self {
+    pub fn new(config: &VanillaConfig, device: &B::Device) -> Self {
+        let &VanillaConfig { attention, width, tag_grounding, .. } = config;
         Self {
-            object_wise: (attention != Attention::AllMeans)
-                .then(|| Affinity::new(width, width, device)),
+            object_wise: (attention != Attention::AllMeans).then(|| match tag_grounding {
+                true => Affinity::dot_product(width, device),
+                false => Affinity::new(width, width, device),
+            }),
             token_wise: (attention == Attention::Full)
                 .then(|| Affinity::new(width, 2 * width, device)),
         }

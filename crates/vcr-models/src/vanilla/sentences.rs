@@ -14,6 +14,8 @@ pub struct Sentences {
     pub ids: Vec<usize>,
     /// Each token's object, as a row of `[batch × objects, width]`.
     pub object_rows: Vec<usize>,
+    /// 1 for a token that comes from a tag, and 0 for an ordinary word.
+    pub tags: Vec<f32>,
     /// The tokens of each question.
     questions: Vec<Range<usize>>,
     /// The tokens of each candidate's query and response.
@@ -63,6 +65,7 @@ impl Sentences {
         for token in tokens {
             self.ids.push(token.id as usize);
             self.object_rows.push(first_object + token.region);
+            self.tags.push(f32::from(token.region > 0));
         }
         self.lengths.push(self.ids.len() - start);
         start..self.ids.len()
