@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 mod alignment;
+mod fused;
 mod lists;
 mod ranking;
 
@@ -8,4 +9,9 @@ pub use alignment::{
     AlignmentLoss, AlignmentLossConfig, Candidates, Cosine, Dot, NegativeKl, NegativeMse, Rank,
     RankConfig, Similarity,
 };
-pub use ranking::{ApproxNdcgLoss, ApproxNdcgLossConfig, Gain, RankingLoss, approx_ranks};
+pub use fused::{Path, composed, path};
+pub use ranking::{
+    ApproxMrrLossConfig, ApproxNdcgLossConfig, Gain, ListMleLossConfig, MrrConfig, NdcgConfig,
+    PairwiseHingeLossConfig, PairwiseLogisticLossConfig, RankingLoss, RankingMetric,
+    SoftmaxLossConfig, approx_ranks,
+};

@@ -17,6 +17,32 @@ impl<B: Backend> Lists<B> {
         let labels = clean(labels.detach(), &mask).cast(FloatDType::from(scores.dtype()));
         Self { scores, labels, mask }
     }
+
+    /// Counts each list that has a real item.
+    pub fn one_each(&self, values: Tensor<B, 2>) -> PerList<B> {
+        let counts = indicator(self.mask.clone(), &values).sum_dim(1).clamp_max(1.0);
+        PerList { values, counts }
+    }
+}
+
+/// A value for each list, and how many terms it adds to a mean. Both are `[lists, 1]`.
+pub(crate) struct PerList<B: Backend> {
+    pub values: Tensor<B, 2>,
+    pub counts: Tensor<B, 2>,
+}
+
+impl<B: Backend> PerList<B> {
+    /// Without a reduction, the values themselves.
+    pub fn reduce(self, reduction: Option<Reduction>, dtype: DType) -> Tensor<B, 1> {
+        let Self { values, counts } = self;
+        let reduced = match reduction {
+            None => values.squeeze_dim(1),
+            Some(Reduction::Sum) => values.sum(),
+            Some(Reduction::BatchMean) => values.mean(),
+            Some(Reduction::Mean | Reduction::Auto) => values.sum() / counts.sum().clamp_min(1.0),
+        };
+        cast(reduced, dtype)
+    }
 }
 
 pub(crate) fn mask_or_all<B: Backend>(
@@ -24,6 +50,7 @@ pub(crate) fn mask_or_all<B: Backend>(
     dims: [usize; 2],
     device: &B::Device,
 ) -> Tensor<B, 2, Bool> {
+    assert!(!dims.contains(&0), "expected at least one list and one item, got {dims:?}");
     let mask = mask.unwrap_or_else(|| Tensor::<B, 2, Bool>::full(dims, true, device));
     assert_eq!(mask.dims(), dims, "the mask must have one entry per item");
     mask
@@ -36,9 +63,14 @@ pub(crate) fn clean<B: Backend>(values: Tensor<B, 2>, mask: &Tensor<B, 2, Bool>)
 
 pub(crate) fn widen<B: Backend, const D: usize>(values: Tensor<B, D>) -> Tensor<B, D> {
     match values.dtype() {
-        DType::F16 | DType::BF16 => values.cast(FloatDType::F32),
-        _ => values,
+        DType::F64 => values,
+        _ => cast(values, DType::F32),
     }
+}
+
+/// Adds no step to the autodiff graph if there is nothing to do.
+pub(crate) fn cast<B: Backend, const D: usize>(values: Tensor<B, D>, dtype: DType) -> Tensor<B, D> {
+    if values.dtype() == dtype { values } else { values.cast(FloatDType::from(dtype)) }
 }
 
 /// 1 where `mask` holds and 0 elsewhere, in the precision of `like`.
@@ -46,18 +78,25 @@ pub(crate) fn indicator<B: Backend, const D: usize, const E: usize>(
     mask: Tensor<B, D, Bool>,
     like: &Tensor<B, E>,
 ) -> Tensor<B, D> {
-    mask.float().cast(FloatDType::from(like.dtype()))
+    cast(mask.float(), like.dtype())
 }
 
-/// Reduces one value per list; a mean divides by the sum of `weights`.
-pub(crate) fn reduce<B: Backend>(
-    values: Tensor<B, 1>,
-    weights: Tensor<B, 1>,
-    reduction: Reduction,
-) -> Tensor<B, 1> {
-    match reduction {
-        Reduction::Sum => values.sum(),
-        Reduction::BatchMean => values.mean(),
-        Reduction::Mean | Reduction::Auto => values.sum() / weights.sum().clamp_min(1.0),
-    }
+/// Each list's largest value where `mask` holds, without gradient; 0 if it holds nowhere.
+pub(crate) fn largest<B: Backend, const D: usize>(
+    values: Tensor<B, D>,
+    mask: Tensor<B, D, Bool>,
+) -> Tensor<B, D> {
+    let largest = values.detach().mask_fill(mask.bool_not(), f32::MIN).max_dim(D - 1);
+    largest.clone().mask_fill(largest.equal_elem(f32::MIN), 0.0)
+}
+
+/// `1, 2, …` for the items of `like`, as `[1, items]`.
+pub(crate) fn positions<B: Backend>(like: &Tensor<B, 2>) -> Tensor<B, 2> {
+    let numbers = Tensor::<B, 1, Int>::arange(1..like.dims()[1] as i64 + 1, &like.device());
+    numbers.cast(FloatDType::from(like.dtype())).unsqueeze()
+}
+
+/// `x_i − x_j` at `[list, i, j]`.
+pub(crate) fn differences<B: Backend>(values: Tensor<B, 2>) -> Tensor<B, 3> {
+    values.clone().unsqueeze_dim::<3>(2) - values.unsqueeze_dim(1)
 }

@@ -7,7 +7,9 @@ use burn::prelude::*;
 use burn::tensor::FloatDType;
 use burn::tensor::activation::{log_softmax, relu};
 
-use crate::lists::{clean, indicator, mask_or_all, reduce};
+use crate::fused::{self, Op};
+use crate::lists::{PerList, clean, indicator, mask_or_all, widen};
+pub(crate) use similarity::BuiltIn;
 pub use similarity::{Cosine, Dot, NegativeKl, NegativeMse, Rank, RankConfig, Similarity};
 
 /// One task's attention maps, with the index of each question's correct choice.
@@ -45,7 +47,7 @@ impl<B: Backend> Candidates<B> {
     fn correct(&self) -> Tensor<B, 4> {
         let [batch, choices, maps, objects] = self.maps.dims();
         let first_choices = Tensor::arange(0..batch as i64, &self.labels.device()) * choices as i64;
-        (self.maps.clone())
+        widen(self.maps.clone())
             .reshape([batch * choices, maps * objects])
             .select(0, first_choices + self.labels.clone())
             .reshape([batch, 1, maps, objects])
@@ -116,6 +118,16 @@ pub struct AlignmentLoss<S> {
     margin: Option<f64>,
 }
 
+/// An [`AlignmentLoss`] as a kernel needs to know it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Alignment {
+    pub similarity: BuiltIn,
+    pub temperature: f64,
+    pub margin: Option<f64>,
+    /// Maps per choice.
+    pub maps: usize,
+}
+
 impl<S> AlignmentLoss<S> {
     /// The loss of the batch. A mean counts the questions that have a real object.
     ///
@@ -134,9 +146,7 @@ impl<S> AlignmentLoss<S> {
     where
         S: Similarity<B>,
     {
-        let dtype = FloatDType::from(first.maps.dtype());
-        let (losses, counted) = self.per_question(&first, &second, mask);
-        reduce(losses, counted, reduction).cast(dtype)
+        self.per_question(&first, &second, mask).reduce(Some(reduction), first.maps.dtype())
     }
 
     /// The loss of each question; 0 for one without a real object.
@@ -154,8 +164,7 @@ impl<S> AlignmentLoss<S> {
     where
         S: Similarity<B>,
     {
-        let dtype = FloatDType::from(first.maps.dtype());
-        self.per_question(&first, &second, mask).0.cast(dtype)
+        self.per_question(&first, &second, mask).reduce(None, first.maps.dtype())
     }
 
     fn per_question<B: Backend>(
@@ -163,7 +172,7 @@ impl<S> AlignmentLoss<S> {
         first: &Candidates<B>,
         second: &Candidates<B>,
         mask: Option<Tensor<B, 2, Bool>>,
-    ) -> (Tensor<B, 1>, Tensor<B, 1>)
+    ) -> PerList<B>
     where
         S: Similarity<B>,
     {
@@ -173,9 +182,20 @@ impl<S> AlignmentLoss<S> {
             "the two tasks must share questions, maps and objects, got {dims:?} and {other:?}"
         );
         let mask = mask_or_all(mask, [dims[0], dims[3]], &first.maps.device());
+        let kernel = self.similarity.built_in().and_then(|similarity| {
+            let &Self { temperature, margin, .. } = self;
+            let alignment = Alignment { similarity, temperature, margin, maps: dims[2] };
+            fused::kernel::<B>(Op::Alignment(alignment), first.maps.dtype())
+        });
+        if let Some(kernel) = kernel {
+            let [a, b] = [first, second].map(|task| task.maps.clone().flatten(1, 3));
+            let [i, j] = [first, second]
+                .map(|task| task.labels.clone().cast(FloatDType::F32).unsqueeze_dim(1));
+            return kernel.per_list([a, b, i, j], mask);
+        }
         let losses = self.one_way(first, second, &mask) + self.one_way(second, first, &mask);
-        let counted = indicator(mask, &losses).sum_dim(1).squeeze_dim(1).clamp_max(1.0);
-        (losses * counted.clone() / 2.0, counted)
+        let counts = indicator(mask, &losses).sum_dim(1).clamp_max(1.0);
+        PerList { values: losses * counts.clone() / 2.0, counts }
     }
 
     fn one_way<B: Backend>(
@@ -183,7 +203,7 @@ impl<S> AlignmentLoss<S> {
         task: &Candidates<B>,
         other: &Candidates<B>,
         mask: &Tensor<B, 2, Bool>,
-    ) -> Tensor<B, 1>
+    ) -> Tensor<B, 2>
     where
         S: Similarity<B>,
     {
@@ -203,6 +223,6 @@ impl<S> AlignmentLoss<S> {
                 relu(logits - right + margin) * (1.0 - correct) / (choices - 1) as f64
             }
         };
-        losses.sum_dim(1).mean_dim(2).reshape([batch])
+        losses.sum_dim(1).mean_dim(2).reshape([batch, 1])
     }
 }

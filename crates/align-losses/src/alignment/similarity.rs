@@ -2,8 +2,8 @@
 
 use burn::prelude::*;
 
-use crate::lists::{Lists, indicator};
-use crate::ranking::{Gain, approx_ndcg};
+use crate::lists::indicator;
+use crate::ranking::{Formula, Gain, Ndcg, checked_alpha};
 
 /// How alike a map `p` is to a target map `t`; larger is more alike.
 ///
@@ -38,6 +38,28 @@ pub trait Similarity<B: Backend> {
         targets: Tensor<B, 2>,
         mask: Tensor<B, 2, Bool>,
     ) -> Tensor<B, 1>;
+
+    #[doc(hidden)]
+    fn built_in(&self) -> Option<BuiltIn> {
+        None
+    }
+}
+
+/// The similarities that a kernel knows. Other crates cannot name this type.
+#[derive(Clone, Copy, Debug)]
+pub enum BuiltIn {
+    Dot,
+    Cosine,
+    Kl,
+    Mse,
+    Rank(Rank),
+}
+
+impl BuiltIn {
+    /// The least that the product of the cosine's squared norms counts as.
+    pub(crate) const MIN_SQUARED_NORMS: f32 = 1e-16;
+    /// Keeps the divergence's logarithms finite.
+    pub(crate) const KL_EPSILON: f32 = 1e-9;
 }
 
 impl<B: Backend, S: Similarity<B> + ?Sized> Similarity<B> for Box<S> {
@@ -48,6 +70,10 @@ impl<B: Backend, S: Similarity<B> + ?Sized> Similarity<B> for Box<S> {
         mask: Tensor<B, 2, Bool>,
     ) -> Tensor<B, 1> {
         (**self).similarity(p, t, mask)
+    }
+
+    fn built_in(&self) -> Option<BuiltIn> {
+        (**self).built_in()
     }
 }
 
@@ -63,6 +89,10 @@ impl<B: Backend> Similarity<B> for Dot {
     fn similarity(&self, p: Tensor<B, 2>, t: Tensor<B, 2>, _: Tensor<B, 2, Bool>) -> Tensor<B, 1> {
         row_sums(p * t)
     }
+
+    fn built_in(&self) -> Option<BuiltIn> {
+        Some(BuiltIn::Dot)
+    }
 }
 
 /// The cosine, `s = p·t / (‖p‖ ‖t‖)`. Gradients reach both maps.
@@ -72,7 +102,11 @@ pub struct Cosine;
 impl<B: Backend> Similarity<B> for Cosine {
     fn similarity(&self, p: Tensor<B, 2>, t: Tensor<B, 2>, _: Tensor<B, 2, Bool>) -> Tensor<B, 1> {
         let squared_norms = row_sums(p.clone().square()) * row_sums(t.clone().square());
-        row_sums(p * t) / squared_norms.clamp_min(1e-16).sqrt()
+        row_sums(p * t) / squared_norms.clamp_min(BuiltIn::MIN_SQUARED_NORMS).sqrt()
+    }
+
+    fn built_in(&self) -> Option<BuiltIn> {
+        Some(BuiltIn::Cosine)
     }
 }
 
@@ -83,8 +117,12 @@ pub struct NegativeKl;
 
 impl<B: Backend> Similarity<B> for NegativeKl {
     fn similarity(&self, p: Tensor<B, 2>, t: Tensor<B, 2>, _: Tensor<B, 2, Bool>) -> Tensor<B, 1> {
-        let log = |map: Tensor<B, 2>| (map + 1e-9).log();
+        let log = |map: Tensor<B, 2>| (map + BuiltIn::KL_EPSILON).log();
         row_sums(p.clone() * (log(t) - log(p)))
+    }
+
+    fn built_in(&self) -> Option<BuiltIn> {
+        Some(BuiltIn::Kl)
     }
 }
 
@@ -102,6 +140,10 @@ impl<B: Backend> Similarity<B> for NegativeMse {
     ) -> Tensor<B, 1> {
         let objects = row_sums(indicator(mask, &p)).clamp_min(1.0);
         -row_sums((p - t).square()) / objects
+    }
+
+    fn built_in(&self) -> Option<BuiltIn> {
+        Some(BuiltIn::Mse)
     }
 }
 
@@ -124,8 +166,13 @@ pub struct RankConfig {
 
 impl RankConfig {
     /// Builds the similarity.
+    ///
+    /// # Panics
+    ///
+    /// If `alpha` is not positive.
     pub fn init(&self) -> Rank {
-        Rank(self.clone())
+        let ndcg = Ndcg::new(self.gain, None);
+        Rank { alpha: checked_alpha(self.alpha), scale_alpha: self.scale_alpha, ndcg }
     }
 }
 
@@ -136,8 +183,12 @@ impl RankConfig {
 /// r_i = 1 + Σ_{j≠i} σ(α (p_j − p_i))
 /// s   = [Σ_i G(t_i) / log2(1 + r_i)] / [Σ_k G(t_(k)) / log2(1 + k)]        t_(k): k-th largest
 /// ```
-#[derive(Clone, Debug)]
-pub struct Rank(RankConfig);
+#[derive(Clone, Copy, Debug)]
+pub struct Rank {
+    pub(crate) alpha: f64,
+    pub(crate) scale_alpha: bool,
+    pub(crate) ndcg: Ndcg,
+}
 
 impl<B: Backend> Similarity<B> for Rank {
     fn similarity(
@@ -146,10 +197,15 @@ impl<B: Backend> Similarity<B> for Rank {
         t: Tensor<B, 2>,
         mask: Tensor<B, 2, Bool>,
     ) -> Tensor<B, 1> {
-        let scores = match self.0.scale_alpha {
+        let scores = match self.scale_alpha {
             true => p.clone() * indicator(mask.clone(), &p).sum_dim(1),
             false => p,
         };
-        approx_ndcg(Lists::new(scores, t, mask), self.0.alpha, self.0.gain)
+        let loss = Formula::ApproxNdcg { alpha: self.alpha, ndcg: self.ndcg };
+        -loss.per_list(scores, t, mask).values.squeeze_dim(1)
+    }
+
+    fn built_in(&self) -> Option<BuiltIn> {
+        Some(BuiltIn::Rank(*self))
     }
 }
