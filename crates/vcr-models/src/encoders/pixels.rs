@@ -29,7 +29,8 @@ const OFFSETS: [(isize, usize); 12] = [
 ];
 
 /// Describes a region by a colour histogram, a thumbnail of its saturation, and its contrast
-/// across small steps. It is quick, and enough for generated scenes.
+/// across small steps, less the mean over its image's regions. It is quick, and enough for
+/// generated scenes.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PixelEncoder;
 
@@ -40,7 +41,15 @@ impl RegionEncoder for PixelEncoder {
 
     fn encode(&self, images: &[AnnotatedImage]) -> Vec<Vec<f32>> {
         let encode = |image: &AnnotatedImage| {
-            image.regions.iter().flat_map(|&region| describe(&image.pixels, region)).collect()
+            let rows: Vec<_> =
+                image.regions.iter().map(|&region| describe(&image.pixels, region)).collect();
+            // What all regions share would drown what tells them apart.
+            let mean =
+                |column: usize| rows.iter().map(|row| row[column]).sum::<f32>() / rows.len() as f32;
+            let means: Vec<_> = (0..self.width()).map(mean).collect();
+            rows.iter()
+                .flat_map(|row| row.iter().zip(&means).map(|(value, mean)| value - mean))
+                .collect()
         };
         images.par_iter().map(encode).collect()
     }

@@ -6,6 +6,7 @@ mod sequences;
 
 use burn::nn::{Dropout, LayerNorm, Linear};
 use burn::prelude::*;
+use burn::tensor::IndexingUpdateOp;
 use burn::tensor::activation::relu;
 use vcr_data::batch::{InputShape, TaskInput};
 
@@ -48,6 +49,9 @@ pub struct UniterConfig {
     pub init_std: f64,
     /// Adds a region's embedding to the tokens of each tag that points at it.
     pub tag_grounding: bool,
+    /// The reverse: adds the embedding of each tag's tokens to its region. A model can then answer
+    /// about a tag by looking at the region, and not only at the tag.
+    pub mark_regions: bool,
     /// Which attention maps to return.
     pub maps: Maps,
 }
@@ -62,6 +66,7 @@ impl Default for UniterConfig {
             dropout: 0.1,
             init_std: 0.02,
             tag_grounding: true,
+            mark_regions: false,
             maps: Maps::Last,
         }
     }
@@ -112,6 +117,7 @@ impl UniterConfig {
             head_output: bert.linear(2 * width, 2, device),
             heads: self.heads,
             tag_grounding: self.tag_grounding,
+            mark_regions: self.mark_regions,
             all_maps: self.maps == Maps::All,
             class_id: shape.class_id,
             separator_id: shape.separator_id,
@@ -134,6 +140,7 @@ pub struct Uniter<B: Backend> {
     head_output: Linear<B>,
     heads: usize,
     tag_grounding: bool,
+    mark_regions: bool,
     all_maps: bool,
     class_id: u32,
     separator_id: u32,
@@ -146,7 +153,8 @@ impl<B: Backend> Uniter<B> {
         let region_type =
             self.embeddings.token_type_embeddings.weight.val().narrow(0, REGION_TYPE, 1);
         let regions = self.img_embeddings.forward(&input.objects, region_type);
-        let mut text = self.embeddings.forward(&sequences.text);
+        let words = self.embeddings.forward(&sequences.text);
+        let mut text = words.clone();
         if self.tag_grounding {
             let nothing = Tensor::zeros([1, text.dims()[1]], &device);
             let grounds = sequences.tagged_regions.iter().map(|row| row.map_or(0, |row| row + 1));
@@ -155,7 +163,13 @@ impl<B: Backend> Uniter<B> {
                     .select(0, indices(grounds, &device));
         }
         let order = indices(sequences.order.iter().copied(), &device);
-        self.dropout.forward(Tensor::cat(vec![regions, text], 0).select(0, order))
+        let mut packed = Tensor::cat(vec![regions, text], 0).select(0, order);
+        if self.mark_regions && !sequences.marks.is_empty() {
+            let tags = words.select(0, indices(sequences.marks.iter().map(|mark| mark.0), &device));
+            let places = indices(sequences.marks.iter().map(|mark| mark.1), &device);
+            packed = packed.select_assign(0, places, tags, IndexingUpdateOp::Add);
+        }
+        self.dropout.forward(packed)
     }
 }
 

@@ -24,6 +24,8 @@ pub struct Sequences {
     pub text: TextTokens,
     /// For each text token from a tag, its region as a row of `[batch × objects, width]`.
     pub tagged_regions: Vec<Option<usize>>,
+    /// Each text token from a tag, with the place of its region in the packed sequences.
+    pub marks: Vec<(usize, usize)>,
     /// The packed sequences, as rows of all regions followed by all text.
     pub order: Vec<usize>,
     pub lengths: Vec<usize>,
@@ -46,6 +48,11 @@ impl Sequences {
             let first_token = batch * objects + sequences.text.count();
 
             sequences.order.push(first_token);
+            let tags =
+                (sequences.text.count()..).zip(&tokens).filter(|(_, token)| token.region > 0);
+            sequences
+                .marks
+                .extend(tags.map(|(at, token)| (at, sequences.order.len() + token.region)));
             sequences.order.extend(first_region..first_region + regions);
             sequences.order.extend(first_token + 1..first_token + tokens.len());
             sequences.lengths.push(tokens.len() + regions);

@@ -127,7 +127,8 @@ impl<B: Backend> Vanilla<B> {
         };
         let mut tied = objects.select(0, indices(sentences.object_rows.iter().copied(), &device));
         if self.tag_grounding {
-            tied = tied * Tensor::<B, 1>::from_floats(&sentences.tags[..], &device).unsqueeze_dim(1);
+            tied =
+                tied * Tensor::<B, 1>::from_floats(&sentences.tags[..], &device).unsqueeze_dim(1);
         }
         let mut tokens = Tensor::cat(vec![words, tied.clone()], 1);
         if B::ad_enabled(&device) && self.input_dropout.prob > 0.0 {
