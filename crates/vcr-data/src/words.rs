@@ -88,3 +88,26 @@ impl Record {
         words
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_person_is_named_by_index_and_every_tag_keeps_its_box() {
+        let line = serde_json::json!({
+            "annot_id": "0", "img_fn": "i", "metadata_fn": "m",
+            "objects": ["person", "cell phone", "person"],
+            "question": ["Why", [2], [1]],
+            "answer_choices": [[[0]], [[2, 0]], [""], [[2, 2]]],
+            "rationale_choices": [[[0], [2]], ["b"], ["c"], ["d"]],
+        });
+        let record = Record::parse(line.to_string().as_bytes(), "val.jsonl".as_ref(), 1).unwrap();
+        let Phrasing { question, given_answer, response } =
+            record.phrasings(Task::Rationale(1)).swap_remove(0);
+        let words = [question, given_answer, response].concat();
+        let words: Vec<_> = words.iter().map(|word| (word.text, word.region)).collect();
+        let (first, third) = ((NAMES[0], 1), (NAMES[2], 3));
+        assert_eq!(words, [("Why", 0), third, ("cell phone", 2), third, first, first, third]);
+    }
+}

@@ -130,3 +130,41 @@ impl Scenes {
         Ok(lines.collect())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Sentence, Split, Token};
+
+    #[test]
+    fn only_the_correct_choices_describe_the_evidence() {
+        let folder = tempfile::tempdir().unwrap();
+        Scenes::new(300, 1, 1, 0).write(folder.path(), |_| ()).unwrap();
+        let split = Split::read(folder.path(), "train").unwrap();
+        let mut tagged = 0;
+        for record in split.records() {
+            let metadata = std::fs::read(split.image_file(&record.metadata_fn)).unwrap();
+            let metadata: serde_json::Value = serde_json::from_slice(&metadata).unwrap();
+            let objects: Vec<[String; 3]> =
+                serde_json::from_value(metadata["attributes"].clone()).unwrap();
+            let described = |sentence: &Sentence| -> Vec<usize> {
+                let mentions = |value: &String| sentence.tokens().any(|t| t == Token::Word(value));
+                (0..objects.len()).filter(|&object| objects[object].iter().any(mentions)).collect()
+            };
+            let (evidence, labels) = (record.evidence.unwrap(), record.labels.unwrap());
+            match record.question.tagged() {
+                [] => assert_eq!(described(&record.question), [evidence]),
+                tag => tagged += usize::from(tag == [evidence as u32]),
+            }
+            for (choices, label) in [
+                (&record.answer_choices, labels.answer),
+                (&record.rationale_choices, labels.rationale),
+            ] {
+                for (index, objects) in choices.iter().map(described).enumerate() {
+                    assert!(!objects.is_empty() && objects.contains(&evidence) == (index == label));
+                }
+            }
+        }
+        assert!((150..210).contains(&tagged), "{tagged} of 300 questions are tagged");
+    }
+}
