@@ -3,7 +3,7 @@
 
 use burn::nn::{Dropout, LayerNorm, Linear};
 use burn::prelude::*;
-use burn::tensor::activation::{gelu, softmax};
+use burn::tensor::activation::softmax;
 
 use super::{BertConfig, MASKED, indices, starts};
 
@@ -164,4 +164,13 @@ impl<B: Backend> TransformerLayer<B> {
         let attended = self.attention.output.forward(context, input);
         self.output.forward(gelu(self.intermediate.forward(attended.clone())), attended)
     }
+}
+
+/// On a GPU, Burn's GELU takes its gradient from the tanh approximation, which is off by 1e-3.
+/// Without gradients its own is right, and quicker.
+fn gelu<B: Backend>(x: Tensor<B, 2>) -> Tensor<B, 2> {
+    if !B::ad_enabled(&x.device()) {
+        return burn::tensor::activation::gelu(x);
+    }
+    ((x.clone() * std::f64::consts::FRAC_1_SQRT_2).erf() * 0.5 + 0.5) * x
 }

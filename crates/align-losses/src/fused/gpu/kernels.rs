@@ -227,13 +227,13 @@ pub fn list_mle_gradient(
     let first = first_item(items);
     let own = scores[ABSOLUTE_POS];
     let label = labels[ABSOLUTE_POS];
-    let mut sum = -1.0f32;
+    let mut sum = 0.0f32;
     for j in first..first + items {
         if mask[j] != 0.0 && !comes_before(label, ABSOLUTE_POS, labels[j], j) {
             sum += f32::exp(own - scores[j] - terms[j]);
         }
     }
-    gradient[ABSOLUTE_POS] = select(mask[ABSOLUTE_POS] != 0.0, sum, 0.0f32);
+    gradient[ABSOLUTE_POS] = select(mask[ABSOLUTE_POS] != 0.0, sum - 1.0, 0.0f32);
 }
 
 /// The two numbers per item from which LambdaRank's weights follow.
