@@ -205,6 +205,10 @@ fn parse_lines(path: &Path) -> Result<impl Iterator<Item = Result<Parsed>>> {
                 return Err(Problem::new(&path, "is UTF-16; save it as UTF-8").into());
             }
             let json = without_bom(&bytes).trim_ascii();
+            if line == 1 && json.starts_with(b"[") {
+                let message = "begins a JSON array; write one question's object per line";
+                return Err(Problem::new(&path, message).on_line(line).into());
+            }
             if !json.is_empty() {
                 return Ok(Some(Record::parse(json, &path, line)));
             }

@@ -28,6 +28,11 @@ fn a_cut_off_line() {
 }
 
 #[test]
+fn one_json_array_in_place_of_lines() {
+    is_refused_early(|sandbox| sandbox.write("data/val.jsonl", "[\n{}\n]"), &["line 1", "array"]);
+}
+
+#[test]
 fn wrong_fields() {
     for (field, value, hint) in [
         ("question", json!(["Why", [99]]), "tag 99 is out of range"),
