@@ -43,7 +43,10 @@ impl Settings {
         let read = || {
             let mut table: Table = std::fs::read_to_string(path)?.parse()?;
             if let Some(version) = table.remove("format_version") {
-                ensure!(version.is_integer(), "`format_version` must be a whole number, without quotes");
+                ensure!(
+                    version.is_integer(),
+                    "`format_version` must be a whole number, without quotes"
+                );
                 ensure!(
                     version == FORMAT_VERSION.into(),
                     "`format_version` is {version}, and this release reads {FORMAT_VERSION}; upgrade it"

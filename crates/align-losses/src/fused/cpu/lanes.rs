@@ -87,8 +87,35 @@ impl<S: Simd> Choice<S> {
 /// [`Lanes::exp`] is 0 below minus this, which keeps products clear of slow subnormal numbers.
 const EXP_FLOOR: f32 = 60.0;
 const MANTISSA_BITS: u32 = 23;
+/// From here on, the next f32 is 1 larger: an integer added to its bits is added to its value.
+const UNIT_STEPS: f32 = (1 << MANTISSA_BITS) as f32;
+
+/// Counts in each lane how often a choice has held.
+pub struct Tally<S: Simd>(S, S::u32s);
+
+impl<S: Simd> Tally<S> {
+    #[inline(always)]
+    pub fn new(simd: S) -> Self {
+        Self(simd, simd.splat_u32s(UNIT_STEPS.to_bits()))
+    }
+
+    #[inline(always)]
+    pub fn add(&mut self, choice: Choice<S>) {
+        self.1 =
+            self.0.select_u32s(choice.1, self.0.add_u32s(self.1, self.0.splat_u32s(1)), self.1);
+    }
+
+    #[inline(always)]
+    pub fn total(self) -> Lanes<S> {
+        Lanes::from_bits(self.0, self.1) - UNIT_STEPS
+    }
+}
 
 impl<S: Simd> Lanes<S> {
+    /// Enough for the widest vector.
+    pub const NUMBERS: [f32; 16] =
+        [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
+
     methods!(
         min min_f32s Lanes, max max_f32s Lanes,
         gt greater_than_f32s Choice, ge greater_than_or_equal_f32s Choice, eq equal_f32s Choice,
@@ -102,9 +129,7 @@ impl<S: Simd> Lanes<S> {
     /// `0, 1, 2, …`
     #[inline(always)]
     pub fn numbered(simd: S) -> Self {
-        const NUMBERS: [f32; 16] =
-            [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
-        Self(simd, S::as_simd_f32s(&NUMBERS).0[0])
+        Self(simd, S::as_simd_f32s(&Self::NUMBERS).0[0])
     }
 
     /// `self × factor + term`
@@ -160,7 +185,6 @@ impl<S: Simd> Lanes<S> {
     #[inline(always)]
     pub fn ln(self) -> Self {
         const LEAST: u32 = FRAC_1_SQRT_2.to_bits();
-        const UNIT_STEPS: f32 = (1 << MANTISSA_BITS) as f32;
         let simd = self.0;
         let bits = simd.add_u32s(self.bits(), simd.splat_u32s(1f32.to_bits() - LEAST));
         let exponent = simd.wrapping_dyn_shr_u32s(bits, simd.splat_u32s(MANTISSA_BITS));

@@ -2,7 +2,7 @@
 
 use pulp::Simd;
 
-use super::lanes::Lanes;
+use super::lanes::{Lanes, Tally};
 use super::list::{Column, List};
 use super::pairs::{Pair, sum_pairs};
 
@@ -160,21 +160,19 @@ impl<S: Simd> Places<S> {
         for block in list.blocks() {
             let (earlier, rest) = keys.items()[..list.len].split_at(block * S::F32_LANES);
             let (within, later) = rest.split_at(rest.len().min(S::F32_LANES));
-            let (own, mut places) = (keys.at(block), list.splat(1.0));
+            // Counting in integers keeps the chain of sums one cycle per key.
+            let (own, mut ahead) = (keys.at(block), Tally::new(list.simd));
             for &key in earlier {
-                places = places + list.splat(key).ge(own).pick(1.0, 0.0);
+                ahead.add(list.splat(key).ge(own));
             }
-            let mut lanes_after = Lanes::numbered(list.simd);
-            for &key in within {
-                let key = list.splat(key);
-                places =
-                    places + key.gt(own).or(key.eq(own).and(lanes_after.gt(0.0))).pick(1.0, 0.0);
-                lanes_after = lanes_after - 1.0;
+            for (&key, lane) in within.iter().zip(Lanes::<S>::NUMBERS) {
+                let (key, is_earlier) = (list.splat(key), Lanes::numbered(list.simd).gt(lane));
+                ahead.add(key.gt(own).or(key.eq(own).and(is_earlier)));
             }
             for &key in later {
-                places = places + list.splat(key).gt(own).pick(1.0, 0.0);
+                ahead.add(list.splat(key).gt(own));
             }
-            self.values.set(block, places);
+            self.values.set(block, ahead.total() + 1.0);
         }
     }
 }
