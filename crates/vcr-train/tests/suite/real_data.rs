@@ -11,7 +11,8 @@ fn real(name: &str, test: &str) -> Option<PathBuf> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/real").join(name);
     if !folder.is_dir() {
         // The test harness would swallow `eprintln!`.
-        writeln!(std::io::stderr(), "SKIPPED {test}: there is no ../shared/real/{name}").unwrap();
+        let notice = format!("SKIPPED {test}: there is no ../shared/real/{name}\n");
+        std::io::stderr().write_all(notice.as_bytes()).unwrap();
     }
     folder.is_dir().then_some(folder)
 }
