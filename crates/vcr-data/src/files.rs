@@ -30,6 +30,12 @@ pub fn write_atomically(
     attempt().map_err(Error::io(path))
 }
 
+/// A CSV cell that stays text: what a spreadsheet would run as a formula gets a leading `'`.
+pub fn spreadsheet_text(text: &str) -> String {
+    let is_formula = text.starts_with(['=', '+', '-', '@', '\t', '\r']);
+    format!("{}{text}", if is_formula { "'" } else { "" })
+}
+
 /// A 64-bit digest of a sequence of values, the same on every platform and in every release.
 #[derive(Clone, Default)]
 pub struct Fingerprint(Xxh3);

@@ -25,6 +25,26 @@ impl AnnotatedImage {
         let whole = [0.0, 0.0, pixels.width() as f32, pixels.height() as f32];
         Self { regions: [&[whole], boxes].concat(), pixels }
     }
+
+    /// Reads an image and any VCR metadata file. Also returns the class name of each box.
+    pub fn read(image: &Path, metadata: Option<&Path>) -> Result<(Self, Vec<String>)> {
+        let pixels = decode(image, &mut Fingerprint::default())?;
+        let Some(path) = metadata else { return Ok((Self::new(pixels, &[]), Vec::new())) };
+        let metadata = Metadata::read(path)?;
+        if let Some(fault) = size_fault(&image.display().to_string(), &pixels, &metadata) {
+            return Err(Problem::new(path, fault).into());
+        }
+        let Metadata { boxes, names, .. } = metadata;
+        if names.len() != boxes.len() {
+            let message = format!(
+                "has {} entries for {} boxes; give each box its class, such as \"person\"",
+                names.len(),
+                boxes.len()
+            );
+            return Err(Problem::new(path, message).in_field("names").into());
+        }
+        Ok((Self::new(pixels, &boxes), names))
+    }
 }
 
 /// What decoding every image of a split has found.
@@ -141,15 +161,7 @@ impl Split {
                 return Err(pixels.err().into_iter().chain(metadata.err()).collect());
             }
         };
-        if pixels.dimensions() != (metadata.width, metadata.height) {
-            let message = format!(
-                "{} is {} × {} but its metadata says {} × {}, so the boxes would miss their objects; use the original image",
-                record.img_fn,
-                pixels.width(),
-                pixels.height(),
-                metadata.width,
-                metadata.height
-            );
+        if let Some(message) = size_fault(&record.img_fn, &pixels, &metadata) {
             return Err(vec![self.problem(record, "img_fn", message)]);
         }
         for corner in metadata.boxes.as_flattened() {
@@ -157,6 +169,16 @@ impl Split {
         }
         Ok(Loaded { pixels, metadata, digest: digest.number() })
     }
+}
+
+fn size_fault(name: &str, pixels: &RgbImage, metadata: &Metadata) -> Option<String> {
+    let (found, stated) = (pixels.dimensions(), (metadata.width, metadata.height));
+    (found != stated).then(|| {
+        format!(
+            "{name} is {} × {} but its metadata says {} × {}, so the boxes would miss their objects; use the original image",
+            found.0, found.1, stated.0, stated.1
+        )
+    })
 }
 
 fn decode(path: &Path, digest: &mut Fingerprint) -> Result<RgbImage> {

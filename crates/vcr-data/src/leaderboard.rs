@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use crate::files::write_atomically;
+use crate::files::{spreadsheet_text, write_atomically};
 use crate::{CHOICES, Error, Problem, Result, Split};
 
 const ID_COLUMN: &str = "annot_id";
@@ -35,15 +35,6 @@ fn probability_columns() -> Vec<String> {
         .collect()
 }
 
-/// A spreadsheet would run such a cell as a formula.
-fn looks_like_formula(text: &str) -> bool {
-    text.starts_with(['=', '+', '-', '@', '\t', '\r'])
-}
-
-fn id_cell(annot_id: &str) -> String {
-    format!("{}{annot_id}", if looks_like_formula(annot_id) { "'" } else { "" })
-}
-
 /// Writes a leaderboard file. An id that a spreadsheet would run gets a leading `'`.
 pub fn write(path: &Path, rows: &[Row]) -> Result<()> {
     write_atomically(path, |file| {
@@ -52,7 +43,7 @@ pub fn write(path: &Path, rows: &[Row]) -> Result<()> {
         for row in rows {
             let numbers =
                 row.answers.iter().chain(row.rationales.as_flattened()).map(|p| format!("{p:?}"));
-            csv.write_record([id_cell(&row.annot_id)].into_iter().chain(numbers))?;
+            csv.write_record([spreadsheet_text(&row.annot_id)].into_iter().chain(numbers))?;
         }
         csv.flush()
     })
@@ -85,7 +76,7 @@ pub fn read(path: &Path, split: &Split) -> Result<Vec<Row>> {
 
     let questions: HashMap<_, _> = (split.records().iter().enumerate())
         .flat_map(|(index, record)| {
-            [record.annot_id.clone(), id_cell(&record.annot_id)]
+            [record.annot_id.clone(), spreadsheet_text(&record.annot_id)]
                 .map(|id| (id.trim().to_owned(), index))
         })
         .collect();

@@ -16,6 +16,8 @@ pub struct Metadata {
     pub height: u32,
     /// `[x1, y1, x2, y2]` in pixels, one per object, clipped to the image.
     pub boxes: Vec<[f32; 4]>,
+    /// The class name of each box; empty if the file has none.
+    pub names: Vec<String>,
     /// How many boxes overhung the image.
     pub clipped: usize,
 }
@@ -26,6 +28,7 @@ struct File {
     width: Whole,
     height: Whole,
     boxes: Vec<Vec<f32>>,
+    names: Option<Vec<String>>,
 }
 
 impl Metadata {
@@ -33,7 +36,8 @@ impl Metadata {
     pub fn read(path: &Path) -> Result<Self> {
         let file: File = parse_json(&files::map(path)?, path)?;
         let (width, height) = (file.width.0, file.height.0);
-        let mut metadata = Self { width, height, boxes: Vec::new(), clipped: 0 };
+        let names = file.names.unwrap_or_default();
+        let mut metadata = Self { width, height, boxes: Vec::new(), names, clipped: 0 };
         for (index, numbers) in file.boxes.iter().enumerate() {
             let fault =
                 |message: String| Problem::new(path, message).in_field(format!("boxes[{index}]"));

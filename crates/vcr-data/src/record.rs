@@ -156,7 +156,7 @@ fn index_fault(index: u32, objects: usize) -> Option<String> {
     })
 }
 
-fn sentence_fault(sentence: &Sentence, objects: usize) -> Option<String> {
+pub(crate) fn sentence_fault(sentence: &Sentence, objects: usize) -> Option<String> {
     let length = sentence.tokens().len().max(sentence.tagged().len());
     if length == 0 {
         Some("is empty; give at least one word".into())

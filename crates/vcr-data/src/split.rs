@@ -4,6 +4,9 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use rayon::prelude::*;
 
 use crate::files::{Fingerprint, without_bom};
 use crate::{Error, Labels, Problem, Record, Result, Token};
@@ -12,6 +15,8 @@ use crate::{Error, Labels, Problem, Record, Result, Token};
 pub const SPLITS: [&str; 3] = ["train", "val", "test"];
 /// The longest line. Real ones stay below 10 kB.
 const MAX_LINE_BYTES: usize = 1 << 20;
+/// Lines that are parsed side by side.
+const LINES_AT_ONCE: usize = 512;
 
 /// The valid records of one split, in file order.
 #[derive(Debug)]
@@ -23,6 +28,7 @@ pub struct Split {
     first_records: Vec<usize>,
     /// For each record, its index among the distinct images.
     images: Vec<usize>,
+    text_fingerprint: OnceLock<String>,
 }
 
 impl Split {
@@ -50,7 +56,7 @@ impl Split {
         let (mut records, mut problems) = (Vec::new(), Vec::new());
         let mut lines_by_id = HashMap::new();
         for record in parse_lines(&path)? {
-            match record? {
+            match record {
                 Err(faults) => problems.extend(faults),
                 Ok(record) => match lines_by_id.insert(record.annot_id.clone(), record.line) {
                     None => records.push(record),
@@ -80,16 +86,16 @@ impl Split {
                 })
             })
             .collect();
-        Ok((
-            Self { name: name.into(), folder: folder.into(), records, first_records, images },
-            problems,
-        ))
+        let (name, folder, text_fingerprint) = (name.into(), folder.into(), OnceLock::new());
+        Ok((Self { name, folder, records, first_records, images, text_fingerprint }, problems))
     }
 
     /// Whether the split is generated scenes, judged by its first record.
     pub fn is_generated(folder: &Path, name: &str) -> bool {
-        let first = parse_lines(&file_of(folder, name)).ok().and_then(|mut records| records.next());
-        matches!(first, Some(Ok(Ok(Record { evidence: Some(_), .. }))))
+        let path = file_of(folder, name);
+        let first = lines(&path).ok().and_then(|mut lines| lines.next()?.ok());
+        let record = first.map(|(line, json)| Record::parse(&json, &path, line));
+        matches!(record, Some(Ok(Record { evidence: Some(_), .. })))
     }
 
     /// `train`, `val` or `test`.
@@ -117,7 +123,8 @@ impl Split {
         self.images[question]
     }
 
-    pub(crate) fn first_record_of(&self, image: usize) -> &Record {
+    /// The first question that shows one of the distinct images.
+    pub fn first_record_of(&self, image: usize) -> &Record {
         &self.records[self.first_records[image]]
     }
 
@@ -152,7 +159,11 @@ impl Split {
     }
 
     /// A digest of the questions' text and labels, however the file spells them.
-    pub fn text_fingerprint(&self) -> String {
+    pub fn text_fingerprint(&self) -> &str {
+        self.text_fingerprint.get_or_init(|| self.digest_text())
+    }
+
+    fn digest_text(&self) -> String {
         let mut digest = Fingerprint::default();
         for record in &self.records {
             for sentence in record.sentences() {
@@ -182,12 +193,22 @@ fn file_of(folder: &Path, name: &str) -> PathBuf {
     folder.join(format!("{name}.jsonl"))
 }
 
-type Parsed = Result<Record, Vec<Problem>>;
+fn parse_lines(path: &Path) -> Result<Vec<Result<Record, Vec<Problem>>>> {
+    let (mut lines, mut parsed) = (lines(path)?, Vec::new());
+    loop {
+        let some = lines.by_ref().take(LINES_AT_ONCE).collect::<Result<Vec<_>>>()?;
+        if some.is_empty() {
+            return Ok(parsed);
+        }
+        parsed.par_extend(some.par_iter().map(|(line, json)| Record::parse(json, path, *line)));
+    }
+}
 
-fn parse_lines(path: &Path) -> Result<impl Iterator<Item = Result<Parsed>>> {
+/// Each line that is not blank, with its number.
+fn lines(path: &Path) -> Result<impl Iterator<Item = Result<(usize, Vec<u8>)>> + use<>> {
     let mut reader = BufReader::new(File::open(path).map_err(Error::io(path))?);
     let (path, mut bytes, mut line) = (path.to_owned(), Vec::new(), 0);
-    let mut next = move || -> Result<Option<Parsed>> {
+    let mut next = move || -> Result<Option<_>> {
         loop {
             bytes.clear();
             line += 1;
@@ -210,7 +231,7 @@ fn parse_lines(path: &Path) -> Result<impl Iterator<Item = Result<Parsed>>> {
                 return Err(Problem::new(&path, message).on_line(line).into());
             }
             if !json.is_empty() {
-                return Ok(Some(Record::parse(json, &path, line)));
+                return Ok(Some((line, json.to_vec())));
             }
         }
     };

@@ -1,9 +1,10 @@
 //! WordPiece: from a word to token ids.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::Path;
 use std::sync::RwLock;
 
+use rayon::prelude::*;
 use tokenizers::Tokenizer;
 use tokenizers::models::wordpiece::WordPiece;
 use tokenizers::normalizers::BertNormalizer;
@@ -42,9 +43,13 @@ impl Vocabulary {
             Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer,
         };
 
-        let words: BTreeSet<_> = (split.records().iter())
-            .flat_map(|record| record.sentences().flat_map(|sentence| record.words(sentence)))
-            .map(|word| word.text)
+        let words: HashSet<_> = (split.records().par_iter())
+            .fold(HashSet::new, |mut seen, record| {
+                let words = record.sentences().flat_map(|sentence| record.words(sentence));
+                seen.extend(words.map(|word| word.text));
+                seen
+            })
+            .flatten_iter()
             .collect();
         let build = || {
             let normalizer = BertNormalizer::default();

@@ -14,5 +14,5 @@ mod weights;
 
 pub use backbone::{Backbone, Prediction};
 pub use error::{Error, Result};
-pub use layers::masked_softmax;
+pub use layers::{Precision, masked_softmax};
 pub use model::{Model, ModelConfig};

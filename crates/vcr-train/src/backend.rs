@@ -1,14 +1,56 @@
 //! Choosing a backend at run time. No other module names a concrete one.
 
-use anyhow::{Result, anyhow};
+use std::any::TypeId;
+
+use anyhow::{Result, anyhow, ensure};
 use burn::backend::Autodiff;
-use burn::tensor::backend::AutodiffBackend;
+use burn::tensor::DType;
+use burn::tensor::backend::{AutodiffBackend, Backend, Device, DeviceId};
+use vcr_models::Precision;
 
 /// The CPU backend, with gradients.
 pub type Cpu = Autodiff<burn_flex::Flex>;
 
+/// Where worker threads make batches.
+pub(crate) type Host = burn_flex::Flex;
+
 /// Whether this build has any GPU backend.
 pub(crate) const HAS_GPU: bool = cfg!(any(feature = "wgpu", feature = "cuda"));
+
+pub(crate) fn is_cpu<B: Backend>() -> bool {
+    TypeId::of::<B::Device>() == TypeId::of::<burn_flex::FlexDevice>()
+}
+
+/// The discrete GPUs with these numbers. On the CPU, each number is one more replica.
+pub fn devices<B: Backend>(numbers: &[u16]) -> Result<Vec<B::Device>> {
+    const DISCRETE: u16 = 0;
+    let device = |(place, &number): (usize, &u16)| {
+        ensure!(!numbers[..place].contains(&number), "--devices names {number} twice");
+        if is_cpu::<B>() {
+            return Ok(Default::default());
+        }
+        let count = B::device_count(DISCRETE);
+        ensure!(
+            usize::from(number) < count,
+            "--devices names GPU {number}, but this machine has {count} discrete GPUs, counted from 0"
+        );
+        Ok(B::Device::from_id(DeviceId::new(DISCRETE, number)))
+    };
+    numbers.iter().enumerate().map(device).collect()
+}
+
+pub(crate) fn check_precision<B: Backend>(precision: Precision, device: &B::Device) -> Result<()> {
+    if precision == Precision::Bf16 {
+        ensure!(
+            B::supports_dtype(device, DType::BF16),
+            "this device has no bf16; use --precision f32, or the cuda backend on an Ampere GPU or later"
+        );
+        if is_cpu::<B>() {
+            eprintln!("note: the CPU emulates bf16, which is slower than f32");
+        }
+    }
+    Ok(())
+}
 
 /// Work that can run on any backend.
 pub trait Job {
@@ -116,13 +158,13 @@ fn probe_wgpu() -> Probe {
 fn probe_cuda() -> Probe {
     static PROBE: std::sync::OnceLock<Probe> = std::sync::OnceLock::new();
     let needs = "it needs an NVIDIA driver, NVRTC and the toolkit's headers under CUDA_PATH";
-    let describe = || Gpu { description: "CUDA, GPU 0".into(), is_software: false };
+    let describe = || Gpu { description: "CUDA".into(), is_software: false };
     PROBE.get_or_init(|| try_kernel::<burn::backend::Cuda>(needs, describe)).clone()
 }
 
 /// The GPU runtimes report a missing driver only by panicking, some on a thread of their own.
 #[cfg(any(feature = "wgpu", feature = "cuda"))]
-fn try_kernel<B: burn::prelude::Backend>(needs: &str, describe: fn() -> Gpu) -> Probe {
+fn try_kernel<B: Backend>(needs: &str, describe: fn() -> Gpu) -> Probe {
     use burn::prelude::{ElementConversion, Tensor};
 
     let (sender, panics) = std::sync::mpsc::channel();

@@ -1,7 +1,7 @@
 //! Splitting questions into forward passes that fit in memory.
 
 use vcr_data::CHOICES;
-use vcr_data::batch::{Examples, Extent};
+use vcr_data::batch::{Examples, Extent, Padding};
 
 use crate::settings::TrainSettings;
 
@@ -12,6 +12,7 @@ pub struct Grouping {
     lengths: Vec<usize>,
     max_questions: usize,
     max_tokens: usize,
+    padding: Padding,
 }
 
 impl Grouping {
@@ -36,12 +37,13 @@ impl Grouping {
             lengths: extents.iter().map(|extent| extent.length).collect(),
             max_questions: limit(settings.micro_batch),
             max_tokens: limit(settings.micro_tokens),
+            padding: examples.padding(),
         }
     }
 
-    /// The micro-batches of one update, longest questions first.
-    pub fn micro_batches(&self, questions: &[usize]) -> Vec<Vec<usize>> {
-        self.group(questions.to_vec(), self.max_questions)
+    /// The micro-batches of one update, longest questions first, and enough for every replica.
+    pub fn micro_batches(&self, questions: &[usize], replicas: usize) -> Vec<Vec<usize>> {
+        self.group(questions.to_vec(), self.max_questions.min(questions.len().div_ceil(replicas)))
     }
 
     /// The largest micro-batch that an update of `batch` questions can have.
@@ -63,7 +65,8 @@ impl Grouping {
         let (mut groups, mut rest) = (Vec::new(), &questions[..]);
         while let Some(&longest) = rest.first() {
             let fitting = self.max_tokens / (2 * CHOICES * self.lengths[longest]);
-            let (group, later) = rest.split_at(fitting.clamp(1, most).min(rest.len()));
+            let size = self.padding.round_down(fitting.clamp(1, most).min(rest.len()));
+            let (group, later) = rest.split_at(size);
             groups.push(group.to_vec());
             rest = later;
         }
@@ -81,11 +84,13 @@ mod tests {
             lengths: vec![10, 50, 10, 200, 45, 10, 10],
             max_questions: 3,
             max_tokens: 800,
+            padding: Padding::Exact,
         };
         assert_eq!(
-            grouping.micro_batches(&[0, 1, 2, 3, 4, 5, 6]),
+            grouping.micro_batches(&[0, 1, 2, 3, 4, 5, 6], 1),
             [vec![3], vec![1, 4], vec![0, 2, 5], vec![6]]
         );
+        assert_eq!(grouping.micro_batches(&[0, 2, 5], 2), [vec![0, 2], vec![5]]);
         assert_eq!(Grouping { max_tokens: usize::MAX, ..grouping }.worst_case(2), [3, 1]);
     }
 }

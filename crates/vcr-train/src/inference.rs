@@ -1,18 +1,19 @@
 //! Running networks over a split.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use burn::prelude::*;
-use vcr_data::batch::{Examples, TaskInput};
+use vcr_data::batch::{Batch, Examples, Padding, TaskInput};
 use vcr_data::leaderboard::Row;
-use vcr_data::{CHOICES, Split, Task};
-use vcr_models::{Backbone, Prediction};
+use vcr_data::{CHOICES, Task};
+use vcr_models::Backbone;
 
-use crate::Scores;
-use crate::features::Encoders;
+use crate::ahead::ahead;
+use crate::backend::{Host, is_cpu};
 use crate::grouping::Grouping;
 use crate::networks::Networks;
 use crate::progress::Progress;
-use crate::scores::Verdict;
+use crate::settings::TrainSettings;
+use crate::{Evaluation, Verdict};
 
 /// Examples, with the passes that they are run in.
 pub struct Questions {
@@ -21,119 +22,115 @@ pub struct Questions {
 }
 
 impl Questions {
+    pub fn new<B: Backend>(examples: Examples, settings: &TrainSettings) -> Self {
+        let examples =
+            examples.with_padding(if is_cpu::<B>() { Padding::Exact } else { Padding::Buckets });
+        Self { grouping: Grouping::new(&examples, settings), examples }
+    }
+
+    pub fn host_batches(&self, groups: &[Vec<usize>]) -> Result<Vec<Batch<Host>>> {
+        groups.iter().map(|questions| self.host_batch(questions)).collect()
+    }
+
+    pub fn host_batch(&self, questions: &[usize]) -> Result<Batch<Host>> {
+        Ok(self.examples.batch(questions, &Default::default())?)
+    }
+
     pub fn evaluate<B: Backend, M: Backbone<B>>(
         &self,
         networks: &Networks<M>,
         device: &B::Device,
-    ) -> Result<Scores> {
-        let split = self.examples.split();
-        let verdicts = self.for_each_batch("evaluating", |questions| {
-            let batch = self.examples.batch::<B>(questions, device)?;
-            let [answers, rationales] = networks.forward(&batch);
-            let answers = verdicts(answers, &batch.answers, split, questions, Task::Answer)?;
-            let rationales =
-                verdicts(rationales, &batch.rationales, split, questions, Task::Rationale(0))?;
-            Ok(answers.into_iter().zip(rationales).map(Into::into).collect())
-        })?;
-        Scores::new(split, &verdicts)
+    ) -> Result<Evaluation> {
+        let verdicts = self.judge_batches(&self.grouping.inference_batches(), networks, device)?;
+        Evaluation::new(self.examples.split(), verdicts)
+    }
+
+    pub fn judge_batches<B: Backend, M: Backbone<B>>(
+        &self,
+        groups: &[Vec<usize>],
+        networks: &Networks<M>,
+        device: &B::Device,
+    ) -> Result<Vec<[Verdict; 2]>> {
+        self.for_each_batch::<B, _, _>(
+            "evaluating",
+            groups,
+            |group| self.host_batch(group),
+            |group, batch| {
+                let Batch { answers, rationales, .. } = batch.into_backend(device);
+                let answers = self.judge(networks, &answers, group, Task::Answer)?;
+                let rationales = self.judge(networks, &rationales, group, Task::Rationale(0))?;
+                Ok(answers.into_iter().zip(rationales).map(Into::into).collect())
+            },
+        )
     }
 
     /// Scores the rationales under each answer, and never reads a label.
     pub fn predict<B: Backend, M: Backbone<B>>(
         &self,
         networks: &Networks<M>,
-        encoders: &Encoders<B>,
         device: &B::Device,
     ) -> Result<Vec<Row>> {
-        let split = self.examples.split();
-        self.for_each_batch("predicting", |questions| {
-            let objects = self.examples.objects(questions, device)?;
-            let mut groups = vec![[[0.0; CHOICES]; CHOICES + 1]; questions.len()];
-            for (group, task) in
-                [Task::Answer].into_iter().chain((0..CHOICES).map(Task::Rationale)).enumerate()
-            {
-                let asked: Vec<_> = questions.iter().map(|&question| (question, task)).collect();
-                let mut input = self.examples.task_input(&asked, objects.clone());
-                input.word_features = encoders.word_features(split, &asked, device);
-                let network = if task == Task::Answer {
-                    networks.for_answers()
-                } else {
-                    networks.for_rationales()
-                };
-                for (row, verdict) in groups.iter_mut().zip(verdicts(
-                    network.forward(&input),
-                    &input,
-                    split,
-                    questions,
-                    task,
-                )?) {
-                    row[group].copy_from_slice(&verdict.probabilities);
+        let (records, groups) =
+            (self.examples.split().records(), self.grouping.inference_batches());
+        self.for_each_batch::<B, _, _>(
+            "predicting",
+            &groups,
+            |_| Ok(()),
+            |questions, ()| {
+                let objects = self.examples.objects(questions, device)?;
+                let mut rows = vec![[[0.0; CHOICES]; CHOICES + 1]; questions.len()];
+                let tasks = [Task::Answer].into_iter().chain((0..CHOICES).map(Task::Rationale));
+                for (column, task) in tasks.enumerate() {
+                    let asked: Vec<_> =
+                        questions.iter().map(|&question| (question, task)).collect();
+                    let input = self.examples.task_input(&asked, objects.clone())?;
+                    for (row, verdict) in
+                        rows.iter_mut().zip(self.judge(networks, &input, questions, task)?)
+                    {
+                        row[column].copy_from_slice(&verdict.probabilities);
+                    }
                 }
-            }
-            Ok(questions
-                .iter()
-                .zip(groups)
-                .map(|(&question, groups)| Row::new(&split.records()[question].annot_id, groups))
-                .collect())
-        })
+                Ok((questions.iter().zip(rows))
+                    .map(|(&question, row)| Row::new(&records[question].annot_id, row))
+                    .collect())
+            },
+        )
     }
 
-    /// Collects one result per question, in the split's order.
-    fn for_each_batch<T>(
+    pub fn judge<B: Backend, M: Backbone<B>>(
+        &self,
+        networks: &Networks<M>,
+        input: &TaskInput<B>,
+        questions: &[usize],
+        task: Task,
+    ) -> Result<Vec<Verdict>> {
+        let records = questions.iter().map(|&question| &self.examples.split().records()[question]);
+        Verdict::read_all(networks.for_task(task).forward(input), input, records, task)
+    }
+
+    /// Collects one result per question, in the split's order. `load` runs ahead of `run`.
+    pub fn for_each_batch<B: Backend, U: Send, T>(
         &self,
         doing: &str,
-        run: impl Fn(&[usize]) -> Result<Vec<T>>,
+        groups: &[Vec<usize>],
+        load: impl Fn(&[usize]) -> Result<U> + Sync,
+        run: impl Fn(&[usize], U) -> Result<Vec<T>>,
     ) -> Result<Vec<T>> {
-        let split = self.examples.split();
-        let progress =
-            Progress::new(format!("{doing} {}", split.name()), split.records().len(), "questions");
+        let label = format!("{doing} {}", self.examples.split().name());
+        let progress = Progress::new(label, groups.iter().map(Vec::len).sum(), "questions");
         let mut results = Vec::new();
-        for questions in self.grouping.inference_batches() {
-            results.extend(questions.iter().copied().zip(run(&questions)?));
-            progress.advance(questions.len());
-        }
+        ahead::<B, _, _, _>(
+            groups,
+            |questions| load(questions),
+            |loaded| {
+                for (questions, loaded) in groups.iter().zip(loaded) {
+                    results.extend(questions.iter().copied().zip(run(questions, loaded?)?));
+                    progress.advance(questions.len());
+                }
+                anyhow::Ok(())
+            },
+        )?;
         results.sort_by_key(|result| result.0);
         Ok(results.into_iter().map(|result| result.1).collect())
     }
-}
-
-fn verdicts<B: Backend>(
-    prediction: Prediction<B>,
-    input: &TaskInput<B>,
-    split: &Split,
-    questions: &[usize],
-    task: Task,
-) -> Result<Vec<Verdict>> {
-    let scores: Vec<f64> = prediction.scores.into_data().iter().collect();
-    let maps: Option<Vec<f64>> =
-        prediction.maps.map(|maps| maps.mean_dim(2).into_data().iter().collect());
-    let objects = input.objects.mask.dims()[1];
-    let verdict = |(index, &question): (usize, &usize)| {
-        let record = &split.records()[question];
-        // Rounding differs from row to row, and must not decide between identical choices.
-        let choices = record.choices(task);
-        let rows = choices.iter().map(|choice| {
-            index * CHOICES + choices.iter().take_while(|&other| other != choice).count()
-        });
-        let logits: Vec<_> = rows.clone().map(|row| scores[row]).collect();
-        ensure!(
-            logits.iter().all(|logit| logit.is_finite()),
-            "the model's score for {} ({}, line {}) is NaN or infinite; its weights have diverged, so train with a lower `optimizer.learning_rate`",
-            record.annot_id,
-            split.path().display(),
-            record.line
-        );
-        let maps = maps.as_ref().map(|maps| {
-            rows.map(|row| maps[row * objects..][..input.objects.counts[index]].to_vec()).collect()
-        });
-        Ok(Verdict { probabilities: softmax(&logits), maps })
-    };
-    questions.iter().enumerate().map(verdict).collect()
-}
-
-fn softmax(logits: &[f64]) -> Vec<f64> {
-    let largest = logits.iter().copied().fold(f64::MIN, f64::max);
-    let weights = logits.iter().map(|logit| (logit - largest).exp());
-    let total: f64 = weights.clone().sum();
-    weights.map(|weight| weight / total).collect()
 }

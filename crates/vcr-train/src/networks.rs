@@ -7,6 +7,7 @@ use burn::module::{AutodiffModule, ParamId};
 use burn::prelude::*;
 use burn::tensor::backend::AutodiffBackend;
 use burn_store::{ModuleSnapshot, TensorSnapshot};
+use vcr_data::Task;
 use vcr_data::batch::Batch;
 use vcr_models::{Backbone, Prediction};
 
@@ -20,12 +21,8 @@ impl<M> Networks<M> {
         (0..if is_shared { 1 } else { 2 }).map(|_| build()).collect::<Result<_>>().map(Self)
     }
 
-    pub fn for_answers(&self) -> &M {
-        &self.0[0]
-    }
-
-    pub fn for_rationales(&self) -> &M {
-        &self.0[self.0.len() - 1]
+    pub fn for_task(&self, task: Task) -> &M {
+        &self.0[if task == Task::Answer { 0 } else { self.0.len() - 1 }]
     }
 
     pub fn forward<B: Backend>(&self, batch: &Batch<B>) -> [Prediction<B>; 2]
@@ -33,8 +30,8 @@ impl<M> Networks<M> {
         M: Backbone<B>,
     {
         [
-            self.for_answers().forward(&batch.answers),
-            self.for_rationales().forward(&batch.rationales),
+            self.for_task(Task::Answer).forward(&batch.answers),
+            self.for_task(Task::Rationale(0)).forward(&batch.rationales),
         ]
     }
 

@@ -4,7 +4,10 @@ use std::path::Path;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use vcr_data::{Labels, Split, leaderboard};
+use vcr_data::{Split, leaderboard};
+
+use crate::verdict::top;
+use crate::{Evaluation, Judged, Verdict};
 
 /// The scores of one split. Shares are fractions.
 ///
@@ -40,14 +43,6 @@ pub struct Scores {
     pub whole_image: Option<f64>,
 }
 
-/// What a model has made of one task of one question.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Verdict {
-    pub probabilities: Vec<f64>,
-    /// For each choice, its attention on the real objects.
-    pub maps: Option<Vec<Vec<f64>>>,
-}
-
 /// Scores any tool's leaderboard file against a labelled split.
 pub fn score_file(file: &Path, data: &Path, split: &str) -> Result<Scores> {
     let split = Split::read(data, split)?;
@@ -59,7 +54,7 @@ pub fn score_file(file: &Path, data: &Path, split: &str) -> Result<Scores> {
             tasks.map(|probabilities| Verdict { probabilities: probabilities.to_vec(), maps: None })
         })
         .collect();
-    Scores::new(&split, &verdicts)
+    Ok(Evaluation::new(&split, verdicts)?.scores)
 }
 
 impl Scores {
@@ -68,57 +63,51 @@ impl Scores {
         (self.q_ar, self.q_a + self.qa_r)
     }
 
-    /// `verdicts` holds Q→A and QA→R for each of the split's questions.
-    pub(crate) fn new(split: &Split, verdicts: &[[Verdict; 2]]) -> Result<Self> {
-        let labels = split.labels()?;
-        let hits: Vec<_> = (verdicts.iter().zip(&labels))
-            .map(|([a, r], labels)| {
-                (top(&a.probabilities) == labels.answer, top(&r.probabilities) == labels.rationale)
-            })
-            .collect();
-        let share = |hit: fn(&(bool, bool)) -> bool| {
-            hits.iter().filter(|pair| hit(pair)).count() as f64 / hits.len() as f64
+    pub(crate) fn new(questions: &[Judged]) -> Self {
+        let share = |hit: fn([bool; 2]) -> bool| {
+            questions.iter().filter(|question| hit(question.hits())).count() as f64
+                / questions.len() as f64
         };
-
-        let attention: Vec<_> = (verdicts.iter().zip(labels).zip(split.records()))
-            .filter_map(|(([a, r], labels), record)| {
-                Some(Attention {
-                    answers: a.maps.as_ref()?,
-                    rationales: r.maps.as_ref()?,
-                    labels,
-                    evidence: record.evidence,
-                })
-            })
-            .collect();
-        Ok(Self {
-            questions: verdicts.len(),
-            q_a: share(|hit| hit.0),
-            qa_r: share(|hit| hit.1),
-            q_ar: share(|hit| hit.0 && hit.1),
-            ties: verdicts
-                .iter()
-                .flatten()
-                .filter(|verdict| is_tied(&verdict.probabilities))
-                .count(),
+        let verdicts =
+            questions.iter().flat_map(|question| [&question.answers, &question.rationales]);
+        let attention: Vec<_> = questions.iter().filter_map(Attention::of).collect();
+        Self {
+            questions: questions.len(),
+            q_a: share(|[answer, _]| answer),
+            qa_r: share(|[_, rationale]| rationale),
+            q_ar: share(|[answer, rationale]| answer && rationale),
+            ties: verdicts.filter(|verdict| is_tied(&verdict.probabilities)).count(),
             agreement: mean(attention.iter().map(Attention::agreement)),
             agreement_wrong: mean(attention.iter().flat_map(Attention::wrong_agreements)),
             evidence: mean(attention.iter().filter_map(Attention::finds_evidence).map(f64::from)),
             entropy: mean(attention.iter().flat_map(Attention::correct).map(entropy)),
             whole_image: mean(attention.iter().flat_map(Attention::correct).map(|map| map[0])),
-        })
+        }
+    }
+}
+
+impl Judged {
+    /// `c^{A+}·c^{R+}`, if the model has attention.
+    pub fn agreement(&self) -> Option<f64> {
+        Attention::of(self).map(|attention| attention.agreement())
     }
 }
 
 struct Attention<'a> {
     answers: &'a [Vec<f64>],
     rationales: &'a [Vec<f64>],
-    labels: Labels,
-    evidence: Option<usize>,
+    question: &'a Judged,
 }
 
-impl Attention<'_> {
+impl<'a> Attention<'a> {
+    fn of(question: &'a Judged) -> Option<Self> {
+        let (answers, rationales) =
+            (question.answers.maps.as_ref()?, question.rationales.maps.as_ref()?);
+        Some(Self { answers, rationales, question })
+    }
+
     fn correct(&self) -> [&[f64]; 2] {
-        [&self.answers[self.labels.answer], &self.rationales[self.labels.rationale]]
+        [&self.answers[self.question.answer_label], &self.rationales[self.question.rationale_label]]
     }
 
     fn agreement(&self) -> f64 {
@@ -129,8 +118,8 @@ impl Attention<'_> {
     fn wrong_agreements(&self) -> impl Iterator<Item = f64> {
         let [answer, rationale] = self.correct();
         let sides = [
-            (self.answers, self.labels.answer, rationale),
-            (self.rationales, self.labels.rationale, answer),
+            (self.answers, self.question.answer_label, rationale),
+            (self.rationales, self.question.rationale_label, answer),
         ];
         sides.into_iter().flat_map(|(maps, label, target)| {
             (0..maps.len())
@@ -141,13 +130,8 @@ impl Attention<'_> {
 
     fn finds_evidence(&self) -> Option<bool> {
         // The whole image comes before the annotated objects.
-        Some(top(self.correct()[0]) == self.evidence? + 1)
+        Some(top(self.correct()[0]) == self.question.evidence_object? + 1)
     }
-}
-
-/// The index of the first largest value.
-fn top(values: &[f64]) -> usize {
-    (0..values.len()).fold(0, |best, index| if values[index] > values[best] { index } else { best })
 }
 
 fn is_tied(values: &[f64]) -> bool {
@@ -163,7 +147,7 @@ fn entropy(map: &[f64]) -> f64 {
     map.iter().filter(|&&p| p > 0.0).map(|p| -p * p.ln()).sum()
 }
 
-fn mean(values: impl Iterator<Item = f64>) -> Option<f64> {
+pub(crate) fn mean(values: impl Iterator<Item = f64>) -> Option<f64> {
     let (sum, count) = values.fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
     (count > 0.0).then_some(sum / count)
 }
@@ -205,7 +189,9 @@ mod tests {
             whole_image: Some(0.25),
         };
         assert_eq!(
-            Scores::new(&Split::read(folder.path(), "val").unwrap(), &verdicts).unwrap(),
+            Evaluation::new(&Split::read(folder.path(), "val").unwrap(), verdicts.to_vec())
+                .unwrap()
+                .scores,
             expected
         );
     }

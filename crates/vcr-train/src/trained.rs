@@ -4,26 +4,23 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use burn::prelude::*;
-use vcr_data::Split;
 use vcr_data::batch::{Examples, InputShape, TextEncoding};
 use vcr_data::leaderboard::Row;
 use vcr_models::{Backbone, Model};
 
 use crate::features::{CheckedSplit, Encoders, Features, text_encoding};
-use crate::grouping::Grouping;
 use crate::inference::Questions;
 use crate::networks::Networks;
 use crate::run::Checkpoint;
-use crate::{Run, Scores, Settings, Source};
+use crate::{Evaluation, Faithfulness, Run, Scores, Settings, Source};
 
 /// The best weights of a [`Run`], with its encoders and tokeniser.
 pub struct Trained<B: Backend, M = Model<B>> {
-    networks: Networks<M>,
-    encoders: Encoders<B>,
-    text: Arc<TextEncoding>,
-    settings: Settings,
-    shape: InputShape,
-    device: B::Device,
+    pub(crate) networks: Networks<M>,
+    pub(crate) encoders: Encoders<B>,
+    pub(crate) text: Arc<TextEncoding>,
+    pub(crate) settings: Settings,
+    pub(crate) device: B::Device,
 }
 
 impl Run {
@@ -59,53 +56,53 @@ impl Run {
         let encoders = Encoders::load(&settings, device)?;
         self.inputs.check_encoders(&encoders.ids())?;
         let text = text_encoding(&settings, self.vocabulary()?);
-        Ok(Trained {
-            networks,
-            encoders,
-            text,
-            settings,
-            shape: self.inputs.shape,
-            device: device.clone(),
-        })
+        ensure!(
+            text.input_shape(0, None).token_ids == self.inputs.shape.token_ids,
+            "the run's tokenizer.json is not the one that it was trained with"
+        );
+        Ok(Trained { networks, encoders, text, settings, device: device.clone() })
     }
 }
 
 impl<B: Backend, M: Backbone<B>> Trained<B, M> {
     /// Scores a labelled split.
     pub fn evaluate(&self, source: &Source) -> Result<Scores> {
-        let split = read(source)?;
-        split.labels()?;
-        let split = CheckedSplit::new(split, &source.features)?;
-        let examples = self.features(source).labelled(split, self.text.clone(), &self.settings)?;
-        self.questions(examples)?.evaluate(&self.networks, &self.device)
+        Ok(self.judge(source)?.scores)
+    }
+
+    /// Also keeps each question's probabilities and maps.
+    pub fn judge(&self, source: &Source) -> Result<Evaluation> {
+        self.labelled(source)?.evaluate(&self.networks, &self.device)
+    }
+
+    /// Also measures how much the scores depend on the objects that the model attends to.
+    pub fn judge_faithfulness(&self, source: &Source) -> Result<(Evaluation, Faithfulness)> {
+        let questions = self.labelled(source)?;
+        let whole = questions.evaluate(&self.networks, &self.device)?;
+        let faithfulness = questions.faithfulness(&whole, &self.networks, &self.device)?;
+        Ok((whole, faithfulness))
     }
 
     /// The leaderboard's row for each question of a split, labelled or not.
     pub fn predict(&self, source: &Source) -> Result<Vec<Row>> {
-        let split = CheckedSplit::new(read(source)?, &source.features)?;
+        let split = CheckedSplit::new(source.read()?, &source.features)?;
         let examples =
-            self.features(source).without_words(split, self.text.clone(), &self.settings)?;
-        self.questions(examples)?.predict(&self.networks, &self.encoders, &self.device)
+            self.features(source).without_stored_words().examples(split, self.text.clone())?;
+        self.questions(examples)?.predict(&self.networks, &self.device)
+    }
+
+    fn labelled(&self, source: &Source) -> Result<Questions> {
+        let split = source.read()?;
+        split.labels()?;
+        let split = CheckedSplit::new(split, &source.features)?;
+        self.questions(self.features(source).examples(split, self.text.clone())?)
     }
 
     fn features<'a>(&'a self, source: &'a Source) -> Features<'a, B> {
-        Features { folder: &source.features, encoders: &self.encoders }
+        Features::new(&source.features, &self.encoders, &self.settings)
     }
 
     fn questions(&self, examples: Examples) -> Result<Questions> {
-        ensure!(
-            examples.shape().token_ids == self.shape.token_ids,
-            "the run's tokenizer.json is not the one that it was trained with"
-        );
-        Ok(Questions { grouping: Grouping::new(&examples, &self.settings.train), examples })
+        Ok(Questions::new::<B>(examples, &self.settings.train))
     }
-}
-
-fn read(source: &Source) -> Result<Split> {
-    ensure!(
-        source.data.is_dir(),
-        "there is no dataset at {}; say where it is with --data",
-        source.data.display()
-    );
-    Ok(Split::read(&source.data, &source.split)?)
 }

@@ -23,7 +23,7 @@ use crate::ranking::{Formula, Gain, Ndcg, checked_alpha};
 /// }
 /// let loss = AlignmentLossConfig::new().init(Overlap);
 /// ```
-pub trait Similarity<B: Backend> {
+pub trait Similarity<B: Backend>: Send + Sync {
     /// Compares each row of `maps` with the same row of `targets`. Both must be 0 on padding
     /// and in f32 or wider, as the alignment loss passes them.
     ///

@@ -4,29 +4,19 @@ use std::sync::Arc;
 
 use burn::prelude::*;
 use half::f16;
-use half::slice::HalfFloatSliceExt;
 use rayon::prelude::*;
 
-use super::{Batch, Candidate, InputShape, Objects, TaskInput, TextEncoding};
+use super::objects::CORNERS;
+use super::{Batch, Candidate, InputShape, Objects, Padding, TaskInput, TextEncoding};
 use crate::store::FeatureStore;
-use crate::{AnnotatedImage, Labels, Result, Split, Task};
+use crate::{Labels, Phrasing, Result, Split, Task};
 
-/// The columns of a region store that hold the box, ahead of the features.
-const CORNERS: usize = 4;
+type WordEncoder = dyn Fn(&[Phrasing]) -> Vec<Vec<f16>> + Send + Sync;
 
-/// An image's entry in a region store: for each region its corners, as shares of the image's
-/// size, and then its row of `features`.
-pub fn region_entry(image: &AnnotatedImage, features: &[f32]) -> Vec<f16> {
-    let (width, height) = (image.pixels.width() as f32, image.pixels.height() as f32);
-    let rows = features.chunks(features.len() / image.regions.len());
-    (image.regions.iter().zip(rows))
-        .flat_map(|(&[x1, y1, x2, y2], row)| {
-            [x1 / width, y1 / height, x2 / width, y2 / height]
-                .into_iter()
-                .chain(row.iter().copied())
-        })
-        .map(f16::from_f32)
-        .collect()
+/// Where frozen word features come from.
+enum Words {
+    Stored(FeatureStore),
+    Computed { width: usize, encode: Box<WordEncoder> },
 }
 
 /// How large a question is.
@@ -42,13 +32,13 @@ pub struct Extent {
 }
 
 /// Makes batches from questions of a split, named by their indices.
-#[derive(Debug)]
 pub struct Examples {
     split: Split,
     text: Arc<TextEncoding>,
     regions: FeatureStore,
-    words: Option<FeatureStore>,
+    words: Option<Words>,
     max_objects: usize,
+    padding: Padding,
 }
 
 impl Examples {
@@ -59,13 +49,33 @@ impl Examples {
 
     /// `regions` holds a [`region_entry`] for each of the split's images.
     pub fn new(split: Split, text: Arc<TextEncoding>, regions: FeatureStore) -> Self {
-        Self { split, text, regions, words: None, max_objects: usize::MAX }
+        Self { split, text, regions, words: None, max_objects: usize::MAX, padding: Padding::Exact }
     }
 
     /// Adds frozen word features: entry `2q` has a row for each word of each Q→A candidate of
     /// question `q`, and entry `2q + 1` the same for QA→R under the correct answer.
     pub fn with_word_features(self, words: FeatureStore) -> Self {
-        Self { words: Some(words), ..self }
+        Self { words: Some(Words::Stored(words)), ..self }
+    }
+
+    /// Computes frozen word features for each batch, under any answer. `encode` gives each
+    /// candidate a row of `width` per word.
+    pub fn with_word_encoder(
+        self,
+        width: usize,
+        encode: impl Fn(&[Phrasing]) -> Vec<Vec<f16>> + Send + Sync + 'static,
+    ) -> Self {
+        Self { words: Some(Words::Computed { width, encode: Box::new(encode) }), ..self }
+    }
+
+    /// Rounds the batches' sizes.
+    pub fn with_padding(self, padding: Padding) -> Self {
+        Self { padding, ..self }
+    }
+
+    /// How the batches' sizes are rounded.
+    pub fn padding(&self) -> Padding {
+        self.padding
     }
 
     /// Keeps only the first annotated objects of an image.
@@ -80,7 +90,10 @@ impl Examples {
 
     /// The sizes of what the batches hold.
     pub fn shape(&self) -> InputShape {
-        let word_width = self.words.as_ref().map(|words| words.manifest().width);
+        let word_width = self.words.as_ref().map(|words| match words {
+            Words::Stored(store) => store.manifest().width,
+            Words::Computed { width, .. } => *width,
+        });
         self.text.input_shape(self.regions.manifest().width - CORNERS, word_width)
     }
 
@@ -89,17 +102,11 @@ impl Examples {
     pub fn extents(&self) -> Vec<Extent> {
         let records = self.split.records().par_iter().enumerate();
         records
-            .map(|(question, record)| {
-                let answers = record
-                    .labels
-                    .map_or(0..record.answer_choices.len(), |l| l.answer..l.answer + 1);
-                let tasks = answers.map(Task::Rationale).chain([Task::Answer]);
-                let candidates: Vec<_> =
-                    tasks.flat_map(|task| self.candidates(question, task)).collect();
-                let longest = candidates.iter().map(|c| c.tokens().count()).max().unwrap_or(0);
+            .map_init(Default::default, |counts, (question, record)| {
+                let (tokens, text_is_cut) = self.text.longest_candidate(record, counts);
                 Extent {
-                    length: longest + self.region_count(question),
-                    text_is_cut: candidates.iter().any(|candidate| candidate.is_cut),
+                    length: tokens + self.region_count(question),
+                    text_is_cut,
                     objects_are_cut: record.objects.len() > self.max_objects,
                 }
             })
@@ -110,12 +117,13 @@ impl Examples {
     pub fn batch<B: Backend>(&self, questions: &[usize], device: &B::Device) -> Result<Batch<B>> {
         let labels =
             questions.iter().map(|&q| self.split.labels_of(q)).collect::<Result<Vec<_>>>()?;
+        if let Some(Words::Stored(store)) = &self.words {
+            store.will_read(questions.iter().flat_map(|question| [2 * question, 2 * question + 1]));
+        }
         let objects = self.objects(questions, device)?;
         let input = |task: fn(&Labels) -> Task| -> Result<_> {
             let asked: Vec<_> = questions.iter().copied().zip(labels.iter().map(task)).collect();
-            let mut input = self.task_input(&asked, objects.clone());
-            input.word_features = self.stored_words(&asked, &input)?;
-            Ok(input)
+            self.task_input(&asked, objects.clone())
         };
         let tensor = |label: fn(&Labels) -> usize| {
             let values: Vec<_> = labels.iter().map(|labels| label(labels) as i32).collect();
@@ -135,41 +143,45 @@ impl Examples {
         questions: &[usize],
         device: &B::Device,
     ) -> Result<Objects<B>> {
-        let counts: Vec<_> =
-            questions.iter().map(|&question| self.region_count(question)).collect();
-        let (batch, most) = (questions.len(), counts.iter().copied().max().unwrap_or(0));
-        let width = self.shape().object_width;
-        let mut features = vec![0.0; batch * most * width];
-        let mut boxes = vec![0.0; batch * most * CORNERS];
-        let mut mask = vec![false; batch * most];
-        for (index, &question) in questions.iter().enumerate() {
+        self.regions.will_read(questions.iter().map(|&question| self.split.image_of(question)));
+        let columns = self.regions.manifest().width;
+        let entry = |&question: &usize| {
             let stored = self.split.records()[question].objects.len() + 1;
             let entry = self.regions.entry_of_rows(self.split.image_of(question), stored)?;
-            for (slot, row) in
-                (index * most..).zip(entry.chunks(CORNERS + width).take(counts[index]))
-            {
-                row[..CORNERS].convert_to_f32_slice(&mut boxes[slot * CORNERS..][..CORNERS]);
-                row[CORNERS..].convert_to_f32_slice(&mut features[slot * width..][..width]);
-                mask[slot] = true;
-            }
-        }
-        Ok(Objects {
-            features: Tensor::from_data(TensorData::new(features, [batch, most, width]), device),
-            boxes: Tensor::from_data(TensorData::new(boxes, [batch, most, CORNERS]), device),
-            mask: Tensor::from_data(TensorData::new(mask, [batch, most]), device),
-            counts,
-        })
+            Ok(&entry[..self.region_count(question) * columns])
+        };
+        let entries = questions.iter().map(entry).collect::<Result<Vec<_>>>()?;
+        Ok(Objects::new(&entries, columns - CORNERS, self.padding, device))
     }
 
-    /// One task of each question, without reading a label. The caller adds any word features.
+    /// One task of each question. Stored word features know only the correct answer, so
+    /// rationales under any other need [`with_word_encoder`](Self::with_word_encoder).
     pub fn task_input<B: Backend>(
         &self,
         asked: &[(usize, Task)],
         objects: Objects<B>,
-    ) -> TaskInput<B> {
+    ) -> Result<TaskInput<B>> {
         let candidates =
             asked.iter().flat_map(|&(question, task)| self.candidates(question, task)).collect();
-        TaskInput { objects, candidates, word_features: None }
+        let input = TaskInput::new(objects, candidates, self.padding);
+        Ok(match &self.words {
+            None => input,
+            Some(Words::Stored(store)) => {
+                let entries = (asked.iter().zip(input.candidates.chunks(input.dims()[1])))
+                    .map(|(&(question, task), candidates)| {
+                        let rows = candidates.iter().map(|c| c.tokens().count()).sum();
+                        store.entry_of_rows(2 * question + usize::from(task != Task::Answer), rows)
+                    })
+                    .collect::<Result<Vec<_>>>()?;
+                input.with_word_features(&entries, store.manifest().width)
+            }
+            Some(Words::Computed { width, encode }) => {
+                let phrasings: Vec<_> = (asked.iter())
+                    .flat_map(|&(question, task)| self.split.records()[question].phrasings(task))
+                    .collect();
+                input.with_word_features(&encode(&phrasings), *width)
+            }
+        })
     }
 
     fn region_count(&self, question: usize) -> usize {
@@ -182,25 +194,5 @@ impl Examples {
             .iter()
             .map(|phrasing| self.text.encode(phrasing, self.region_count(question)))
             .collect()
-    }
-
-    fn stored_words<B: Backend>(
-        &self,
-        asked: &[(usize, Task)],
-        input: &TaskInput<B>,
-    ) -> Result<Option<Tensor<B, 2>>> {
-        let Some(store) = &self.words else { return Ok(None) };
-        let mut values = Vec::new();
-        for (&(question, task), candidates) in
-            asked.iter().zip(input.candidates.chunks(input.dims()[1]))
-        {
-            let rows = candidates.iter().map(|candidate| candidate.tokens().count()).sum();
-            let entry =
-                store.entry_of_rows(2 * question + usize::from(task != Task::Answer), rows)?;
-            values.extend(entry.to_f32_vec());
-        }
-        let width = store.manifest().width;
-        let shape = [values.len() / width, width];
-        Ok(Some(Tensor::from_data(TensorData::new(values, shape), &input.device())))
     }
 }

@@ -1,11 +1,17 @@
 //! Batches that pair both tasks over one object list.
 
 mod examples;
+mod objects;
+mod padding;
 mod text;
 
 use burn::prelude::*;
+use half::f16;
+use half::slice::HalfFloatSliceExt;
 
-pub use examples::{Examples, Extent, region_entry};
+pub use examples::{Examples, Extent};
+pub use objects::{Objects, region_entry};
+pub use padding::Padding;
 pub use text::{Candidate, Piece, TextEncoding, Units};
 
 /// The sizes that a model needs to know before it sees a batch.
@@ -24,20 +30,6 @@ pub struct InputShape {
     pub separator_id: u32,
 }
 
-/// The objects of each question: the whole image first, then every annotated object.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Objects<B: Backend> {
-    /// `[batch, objects, width]`, 0 on padding.
-    pub features: Tensor<B, 3>,
-    /// `[batch, objects, 4]`: x1, y1, x2, y2 as shares of the image's width and height.
-    pub boxes: Tensor<B, 3>,
-    /// `[batch, objects]`, true for a real object.
-    pub mask: Tensor<B, 2, Bool>,
-    /// The real objects of each question.
-    pub counts: Vec<usize>,
-}
-
 /// Everything that a model may see of one task: no label, and nothing of the other task.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -48,8 +40,10 @@ pub struct TaskInput<B: Backend> {
     /// so that each model can lay them out as it needs; see also [`padded`](Self::padded).
     pub candidates: Vec<Candidate>,
     /// `[tokens, width]`: frozen features of all candidates' [`tokens`](Candidate::tokens), in
-    /// order and without padding.
+    /// order, with any filler after the last.
     pub word_features: Option<Tensor<B, 2>>,
+    /// How a model should round the sizes that it derives.
+    pub padding: Padding,
 }
 
 /// The candidates' tokens as padded tensors, each `[batch, choices, tokens]`.
@@ -69,6 +63,41 @@ pub struct PaddedText<B: Backend> {
 }
 
 impl<B: Backend> TaskInput<B> {
+    /// `candidates` holds the same number for each question.
+    pub fn new(objects: Objects<B>, candidates: Vec<Candidate>, padding: Padding) -> Self {
+        Self { objects, candidates, word_features: None, padding }
+    }
+
+    /// Adds frozen word features: rows of `width`, in any number of parts.
+    pub fn with_word_features(self, parts: &[impl AsRef<[f16]>], width: usize) -> Self {
+        let numbers: usize = parts.iter().map(|part| part.as_ref().len()).sum();
+        let rows = self.padding.round(numbers / width);
+        let (mut values, mut filled) = (vec![0.0; rows * width], 0);
+        for part in parts.iter().map(AsRef::as_ref) {
+            part.convert_to_f32_slice(&mut values[filled..][..part.len()]);
+            filled += part.len();
+        }
+        let features = Tensor::from_data(TensorData::new(values, [rows, width]), &self.device());
+        Self { word_features: Some(features), ..self }
+    }
+
+    /// The same questions, as if one annotated object of each, named by its place in the object
+    /// list, had no box. A tag on it keeps its words and points at the whole image.
+    pub fn without_objects(&self, hidden: &[Option<usize>]) -> Self {
+        let mut input = Self { objects: self.objects.without(hidden), ..self.clone() };
+        for (candidates, gone) in input.candidates.chunks_mut(self.dims()[1]).zip(hidden) {
+            let Some(gone) = *gone else { continue };
+            for Candidate { question, given_answer, response, .. } in candidates {
+                for Piece { region, .. } in [question, given_answer, response].into_iter().flatten()
+                {
+                    *region =
+                        if *region == gone { 0 } else { *region - usize::from(*region > gone) };
+                }
+            }
+        }
+        input
+    }
+
     /// `[batch, choices]`
     pub fn dims(&self) -> [usize; 2] {
         let batch = self.objects.counts.len();
@@ -84,6 +113,7 @@ impl<B: Backend> TaskInput<B> {
     pub fn padded(&self) -> PaddedText<B> {
         let [batch, choices] = self.dims();
         let longest = self.candidates.iter().map(|c| c.tokens().count()).max().unwrap_or(0);
+        let longest = self.padding.round(longest);
         let mut columns: [Vec<i32>; 5] =
             std::array::from_fn(|_| vec![0; self.candidates.len() * longest]);
         let mut row = 0;
@@ -123,4 +153,31 @@ pub struct Batch<B: Backend> {
     pub answer_labels: Tensor<B, 1, Int>,
     /// `[batch]`
     pub rationale_labels: Tensor<B, 1, Int>,
+}
+
+impl<B: Backend> Batch<B> {
+    /// Moves a batch that a worker thread has made on the host to the backend that computes.
+    pub fn into_backend<T: Backend>(self, device: &T::Device) -> Batch<T> {
+        let Self { answers, rationales, answer_labels, rationale_labels } = self;
+        // Without a second owner, the host's buffers move and are not copied.
+        drop(rationales.objects);
+        let objects = answers.objects.into_backend(device);
+        let task = |candidates, words: Option<Tensor<B, 2>>| TaskInput {
+            word_features: words.map(|words| transfer(words, device)),
+            ..TaskInput::new(objects.clone(), candidates, answers.padding)
+        };
+        Batch {
+            answers: task(answers.candidates, answers.word_features),
+            rationales: task(rationales.candidates, rationales.word_features),
+            answer_labels: Tensor::from_data(answer_labels.into_data(), device),
+            rationale_labels: Tensor::from_data(rationale_labels.into_data(), device),
+        }
+    }
+}
+
+fn transfer<B: Backend, T: Backend, const D: usize>(
+    values: Tensor<B, D>,
+    device: &T::Device,
+) -> Tensor<T, D> {
+    Tensor::from_data(values.into_data(), device)
 }

@@ -1,7 +1,9 @@
 //! From a candidate's words to its tokens.
 
+use std::collections::HashMap;
+
 use super::InputShape;
-use crate::{Phrasing, Vocabulary, Word};
+use crate::{Phrasing, Record, Sentence, Vocabulary, Word};
 
 /// UNITER's added tokens `person_0` to `person_80`, which follow the vocabulary.
 const PERSON_TOKENS: usize = 81;
@@ -96,6 +98,40 @@ impl TextEncoding {
         (query.saturating_sub(room - kept_response), response - kept_response)
     }
 
+    /// The most tokens that [`encode`](Self::encode) gives a candidate of `record`, and whether it
+    /// cuts any: under the correct answer or, without labels, under each. Counting alone is many
+    /// times faster, and `counts` remembers each word's pieces.
+    pub(super) fn longest_candidate<'a>(
+        &self,
+        record: &'a Record,
+        counts: &mut HashMap<&'a str, usize>,
+    ) -> (usize, bool) {
+        let mut measure = |sentence: &'a Sentence| {
+            let words = record.words(sentence);
+            let count = |word: &Word<'a>| match self.units == Units::Pieces && word.is_person {
+                true => 1,
+                false => *counts
+                    .entry(word.text)
+                    .or_insert_with(|| self.vocabulary.pieces(word.text).len()),
+            };
+            let pieces: usize = words.iter().map(count).sum();
+            [if self.units == Units::Words { words.len() } else { pieces.max(1) }, pieces]
+        };
+        let question = measure(&record.question);
+        let answers: Vec<_> = record.answer_choices.iter().map(&mut measure).collect();
+        let rationales: Vec<_> = record.rationale_choices.iter().map(&mut measure).collect();
+        let given = record.labels.map_or(&answers[..], |labels| &answers[labels.answer..][..1]);
+        let [tokens, pieces] = [0, 1].map(|unit| {
+            let most = |sizes: &[[usize; 2]]| sizes.iter().map(|size| size[unit]).fold(0, Ord::max);
+            question[unit] + most(&answers).max(most(given) + most(&rationales))
+        });
+        let room = self.max_pieces - Self::SPECIALS;
+        match self.units {
+            Units::Words => (tokens, pieces > room + 1),
+            Units::Pieces => (tokens.min(room), tokens > room),
+        }
+    }
+
     /// The tokens of a candidate. A tag beyond the first `regions` objects points at the whole image.
     pub fn encode(&self, phrasing: &Phrasing, regions: usize) -> Candidate {
         let mut pieces = 0;
@@ -138,5 +174,33 @@ impl TextEncoding {
             }
         };
         Candidate { question, given_answer, response, is_cut }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::scenes::Scenes;
+    use crate::{Split, Task};
+
+    #[test]
+    fn counting_agrees_with_encoding() {
+        let folder = tempfile::tempdir().unwrap();
+        Scenes::new(30, 1, 1, 0).write(folder.path(), |_| ()).unwrap();
+        let split = Split::read(folder.path(), "train").unwrap();
+        for (units, limit) in
+            [Units::Words, Units::Pieces].into_iter().flat_map(|u| (8..32).map(move |l| (u, l)))
+        {
+            let text = TextEncoding::new(Vocabulary::learn(&split), units, limit);
+            for record in split.records() {
+                let tasks = [Task::Answer, Task::Rationale(record.labels.unwrap().answer)];
+                let phrasings = tasks.into_iter().flat_map(|task| record.phrasings(task));
+                let encoded = phrasings.map(|phrasing| text.encode(&phrasing, 9));
+                let expected = encoded.fold((0, false), |(longest, is_cut), candidate| {
+                    (candidate.tokens().count().max(longest), is_cut || candidate.is_cut)
+                });
+                assert_eq!(text.longest_candidate(record, &mut HashMap::new()), expected);
+            }
+        }
     }
 }

@@ -14,7 +14,7 @@ pub use half::f16;
 pub use manifest::Manifest;
 use shard::Shard;
 
-use crate::{Error, Problem, Result};
+use crate::{Error, Part, Problem, Result};
 
 /// A complete store, open for reading.
 #[derive(Debug)]
@@ -34,31 +34,33 @@ impl FeatureStore {
         Ok(Self { folder: folder.into(), manifest, shards })
     }
 
-    /// The entries that the store in `folder` still lacks: all of them if there is none.
-    pub fn missing_entries(folder: &Path, expected: &Manifest) -> Result<usize> {
+    /// The entries that a part of the store in `folder` still lacks: all if there is no store.
+    pub fn missing_entries(folder: &Path, expected: &Manifest, part: Part) -> Result<Vec<usize>> {
         let manifest = Manifest::stored_or(folder, expected)?;
-        Ok(manifest
-            .shards(folder)
-            .filter(|(path, _)| !path.exists())
-            .map(|shard| shard.1.len())
-            .sum())
+        let shards = part.of(manifest.shards(folder)).filter(|(path, _)| !path.exists());
+        Ok(shards.flat_map(|shard| shard.1).collect())
     }
 
-    /// Writes the shards that are missing, so an interrupted call can be repeated. `compute`
+    /// Writes the missing shards of a part, so an interrupted call can be repeated. `compute`
     /// returns the row-major values of each entry in a range.
     pub fn fill<E: From<Error>>(
         folder: &Path,
         expected: &Manifest,
+        part: Part,
         mut compute: impl FnMut(Range<usize>) -> Result<Vec<Vec<f16>>, E>,
     ) -> Result<(), E> {
-        // A second process waits here, and then finds the work done.
-        let lock =
-            std::fs::create_dir_all(folder).and_then(|()| File::create(folder.join(".lock")));
-        let _lock = lock.and_then(|file| file.lock().map(|()| file)).map_err(Error::io(folder))?;
+        // Parts work side by side. A process that wants the whole waits, and finds the work done.
+        let lock = || {
+            std::fs::create_dir_all(folder)?;
+            let file =
+                File::options().read(true).append(true).create(true).open(folder.join(".lock"))?;
+            if part == Part::WHOLE { file.lock() } else { file.lock_shared() }.map(|()| file)
+        };
+        let _lock = lock().map_err(Error::io(folder))?;
 
         let manifest = Manifest::stored_or(folder, expected)?;
         manifest.write(folder)?;
-        for (path, entries) in manifest.shards(folder).filter(|(path, _)| !path.exists()) {
+        for (path, entries) in part.of(manifest.shards(folder)).filter(|(path, _)| !path.exists()) {
             let values = compute(entries.clone())?;
             assert_eq!(values.len(), entries.len(), "`compute` must return every entry asked for");
             if let Some(offset) = values.iter().position(|entry| !all_finite(entry)) {
@@ -88,6 +90,13 @@ impl FeatureStore {
             true => Ok(values),
             false => Err(shard.damaged(format!("entry {index} holds a NaN or infinite feature"))),
         }
+    }
+
+    /// Lets the system fetch entries side by side. Unannounced, each page of a shuffled read
+    /// waits for the disk in turn and drags in its neighbours.
+    pub(crate) fn will_read(&self, entries: impl Iterator<Item = usize>) {
+        let per_shard = self.manifest.entries_per_shard;
+        entries.for_each(|index| self.shards[index / per_shard].will_read(index % per_shard));
     }
 
     /// Like [`entry`](Self::entry), for a caller that knows how many rows there must be.

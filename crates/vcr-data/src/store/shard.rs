@@ -58,6 +58,12 @@ impl Shard {
         bytemuck::cast_slice(&self.file[self.entries[index].clone()])
     }
 
+    pub fn will_read(&self, index: usize) {
+        let Range { start, end } = self.entries[index];
+        #[cfg(unix)]
+        let _only_a_hint = self.file.advise_range(memmap2::Advice::WillNeed, start, end - start);
+    }
+
     pub fn damaged(&self, fault: impl Display) -> Error {
         Problem::new(
             &self.path,

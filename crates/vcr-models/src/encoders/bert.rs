@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use burn::prelude::*;
-use vcr_data::batch::TextEncoding;
+use vcr_data::batch::{Padding, TextEncoding};
 use vcr_data::{Phrasing, Vocabulary, Word};
 
 use super::to_host;
@@ -97,11 +97,15 @@ impl<B: Backend> WordEncoder<B> {
             tokens.push_sequence(sequence.tokens.iter().copied());
             lengths.push(sequence.tokens.len());
         }
-        let packing = Packing::new(&lengths, self.config.num_attention_heads, &self.device);
+        let packing = Packing::new(
+            &lengths,
+            0,
+            self.config.num_attention_heads,
+            Padding::Exact,
+            &self.device,
+        );
         let embedded = self.embeddings.forward(&tokens);
-        to_host(
-            self.layers.iter().fold(embedded, |states, layer| layer.forward(states, &packing).0),
-        )
+        to_host(self.layers.iter().fold(embedded, |states, layer| layer.forward(states, &packing)))
     }
 
     fn lay_out(&self, candidate: &Phrasing) -> Sequence {

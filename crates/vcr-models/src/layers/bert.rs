@@ -3,12 +3,11 @@
 use std::path::Path;
 
 use burn::nn::{
-    Dropout, DropoutConfig, Embedding, EmbeddingConfig, Initializer, LayerNorm, LayerNormConfig,
-    Linear, LinearConfig,
+    Dropout, DropoutConfig, Embedding, EmbeddingConfig, Initializer, Linear, LinearConfig,
 };
 use burn::prelude::*;
 
-use super::indices;
+use super::{LayerNorm, indices};
 use crate::weights::Weights;
 use crate::{Error, Result};
 
@@ -81,7 +80,7 @@ impl BertConfig {
     }
 
     pub fn layer_norm<B: Backend>(&self, width: usize, device: &B::Device) -> LayerNorm<B> {
-        LayerNormConfig::new(width).with_epsilon(self.layer_norm_eps).init(device)
+        LayerNorm::new(width, self.layer_norm_eps, device)
     }
 
     pub fn dropout(&self) -> Dropout {
@@ -104,6 +103,13 @@ impl TextTokens {
             self.ids.push(id as usize);
             self.positions.push(position);
             self.types.push(token_type);
+        }
+    }
+
+    /// Appends tokens that nothing reads, until there are `count`.
+    pub fn fill_to(&mut self, count: usize) {
+        for column in [&mut self.ids, &mut self.positions, &mut self.types] {
+            column.resize(count, 0);
         }
     }
 

@@ -5,7 +5,9 @@ use burn::nn::{Initializer, Linear, LinearConfig};
 use burn::prelude::*;
 use burn::tensor::activation::sigmoid;
 
-use super::{indices, starts};
+use vcr_data::batch::Padding;
+
+use super::{fused, indices, product, starts};
 
 #[derive(Module, Debug)]
 pub struct BiLstm<B: Backend> {
@@ -34,60 +36,77 @@ impl<B: Backend> BiLstm<B> {
         Self { forward: direction(), reverse: direction() }
     }
 
+    /// `project` applies a direction's input layer to the tokens, as cheaply as its caller can.
+    ///
     /// # Shapes
     ///
-    /// - tokens: `[tokens, input]`, sequence after sequence
+    /// - what `project` returns: `[tokens, 4 × hidden]`, sequence after sequence and then any filler
     /// - output: `[tokens, 2 × hidden]`
-    pub fn forward(&self, tokens: Tensor<B, 2>, lengths: &[usize]) -> Tensor<B, 2> {
-        // With the longest first, the sequences still running at any step are a prefix.
-        let mut order: Vec<_> = (0..lengths.len()).collect();
-        order.sort_by_key(|&sequence| std::cmp::Reverse(lengths[sequence]));
-        let running: Vec<_> = (0..lengths[order[0]])
-            .map(|step| order.partition_point(|&s| lengths[s] > step))
-            .collect();
-        let starts = starts(lengths);
-
-        let run = |direction: &Direction<B>, place: &dyn Fn(usize, usize) -> usize| {
-            let by_step: Vec<_> = (running.iter().enumerate())
-                .flat_map(|(step, &count)| order[..count].iter().map(move |&s| (s, step)))
-                .map(|(sequence, step)| starts[sequence] + place(lengths[sequence], step))
-                .collect();
-            let mut by_sequence = vec![0; by_step.len()];
-            by_step.iter().enumerate().for_each(|(at, &token)| by_sequence[token] = at);
-            let device = tokens.device();
-            let states =
-                direction.forward(tokens.clone().select(0, indices(by_step, &device)), &running);
-            states.select(0, indices(by_sequence, &device))
-        };
-        let forward = run(&self.forward, &|_, step| step);
-        let reverse = run(&self.reverse, &|length, step| length - 1 - step);
-        Tensor::cat(vec![forward, reverse], 1)
+    pub fn forward(
+        &self,
+        project: impl Fn(&Linear<B>) -> Tensor<B, 2>,
+        lengths: &[usize],
+        padding: Padding,
+    ) -> Tensor<B, 2> {
+        let directions = [(&self.forward, false), (&self.reverse, true)];
+        let states = directions.map(|(direction, is_reverse)| {
+            let inputs = [project(&direction.input), direction.recurrent.weight.val()];
+            let steps = steps(lengths, is_reverse);
+            match fused::is_available::<B>() {
+                true => fused::run(inputs, |inputs| fused::lstm(inputs, &steps)),
+                false => plain_lstm(inputs, &steps, padding),
+            }
+        });
+        Tensor::cat(states.to_vec(), 1)
     }
 }
 
-impl<B: Backend> Direction<B> {
-    /// `tokens` holds `running[0]` first tokens, then `running[1]` second ones, and so on.
-    fn forward(&self, tokens: Tensor<B, 2>, running: &[usize]) -> Tensor<B, 2> {
-        let mut states: Vec<Tensor<B, 2>> = Vec::with_capacity(running.len());
-        let mut cell: Option<Tensor<B, 2>> = None;
-        for mut gates in split_rows(self.input.forward(tokens), running) {
-            let [rows, width] = gates.dims();
-            let still_running =
-                |t: Tensor<B, 2>| if t.dims()[0] == rows { t } else { t.narrow(0, 0, rows) };
-            if let Some(state) = states.last() {
-                gates = gates + self.recurrent.forward(still_running(state.clone()));
-            }
-            let [input, forget, update, output] =
-                [0, 1, 2, 3].map(|gate| gates.clone().narrow(1, gate * width / 4, width / 4));
-            let mut next = sigmoid(input) * update.tanh();
-            if let Some(cell) = cell {
-                next = next + sigmoid(forget) * still_running(cell);
-            }
-            states.push(sigmoid(output) * next.clone().tanh());
-            cell = Some(next);
-        }
-        Tensor::cat(states, 0)
+/// The tokens of each time step. With the longest sequence first, those still running at any step
+/// are a prefix.
+fn steps(lengths: &[usize], is_reverse: bool) -> Vec<Vec<usize>> {
+    let mut sequences: Vec<_> = starts(lengths).into_iter().zip(lengths.iter().copied()).collect();
+    sequences.sort_by_key(|&(_, length)| std::cmp::Reverse(length));
+    let step = |time: usize| {
+        let running = sequences.iter().take_while(|&&(_, length)| length > time);
+        running
+            .map(|(start, length)| start + if is_reverse { length - 1 - time } else { time })
+            .collect()
+    };
+    (0..sequences[0].1).map(step).collect()
+}
+
+fn plain_lstm<B: Backend>(
+    [inputs, recurrent]: [Tensor<B, 2>; 2],
+    steps: &[Vec<usize>],
+    padding: Padding,
+) -> Tensor<B, 2> {
+    let running: Vec<_> = steps.iter().map(|step| padding.round(step.len())).collect();
+    let (mut by_time, mut by_token) = (Vec::new(), vec![0; inputs.dims()[0]]);
+    for (step, rows) in steps.iter().zip(&running) {
+        (by_time.len()..).zip(step).for_each(|(row, &token)| by_token[token] = row);
+        by_time.extend(step.iter().copied().chain(std::iter::repeat(0)).take(*rows));
     }
+
+    let device = inputs.device();
+    let mut states: Vec<Tensor<B, 2>> = Vec::with_capacity(running.len());
+    let mut cell: Option<Tensor<B, 2>> = None;
+    for mut gates in split_rows(inputs.select(0, indices(by_time, &device)), &running) {
+        let [rows, width] = gates.dims();
+        let still_running =
+            |t: Tensor<B, 2>| if t.dims()[0] == rows { t } else { t.narrow(0, 0, rows) };
+        if let Some(state) = states.last() {
+            gates = gates + product(still_running(state.clone()), recurrent.clone());
+        }
+        let [input, forget, update, output] =
+            [0, 1, 2, 3].map(|gate| gates.clone().narrow(1, gate * width / 4, width / 4));
+        let mut next = sigmoid(input) * update.tanh();
+        if let Some(cell) = cell {
+            next = next + sigmoid(forget) * still_running(cell);
+        }
+        states.push(sigmoid(output) * next.clone().tanh());
+        cell = Some(next);
+    }
+    Tensor::cat(states, 0).select(0, indices(by_token, &device))
 }
 
 /// Splits by halves, because the backward of each slice fills a tensor as large as its source.
@@ -130,13 +149,31 @@ mod tests {
     }
 
     #[test]
+    fn the_kernel_equals_the_plain_form() {
+        let many: Vec<_> = (0..300).map(|sequence| 1 + sequence * 7 % 11).collect();
+        for (lengths, padding) in
+            [(&[1][..], Padding::Exact), (&[4, 1], Padding::Exact), (&many, Padding::Buckets)]
+        {
+            let steps = steps(lengths, true);
+            fused::testing::assert_same(
+                [[lengths.iter().sum(), 36], [9, 36]],
+                |[x, w]| {
+                    fused::run([x, w.clone() * 0.3], |x| fused::lstm(x, &steps))
+                        + w.mean().unsqueeze()
+                },
+                |[x, w]| plain_lstm([x, w.clone() * 0.3], &steps, padding) + w.mean().unsqueeze(),
+            );
+        }
+    }
+
+    #[test]
     fn equals_burns_lstm_on_each_sequence_alone() {
         let device = Default::default();
         Flex::seed(&device, 0);
         let lengths = [2, 5, 1, 5, 3];
         let lstm = BiLstm::<Flex>::new(5, 3, &device);
         let tokens = Tensor::random([16, 5], Distribution::Normal(0.0, 1.0), &device);
-        let states = lstm.forward(tokens.clone(), &lengths);
+        let states = lstm.forward(|input| input.forward(tokens.clone()), &lengths, Padding::Exact);
 
         for (start, length) in starts(&lengths).into_iter().zip(lengths) {
             let alone = tokens.clone().narrow(0, start, length).unsqueeze::<3>();

@@ -3,18 +3,23 @@
 //! build one weight gradient per sequence.
 
 mod bert;
+mod dense;
+mod fused;
 mod lstm;
+mod packing;
+mod precision;
 mod transformer;
 
 use burn::prelude::*;
 use burn::tensor::activation::softmax;
 
 pub(crate) use bert::{BertConfig, TextEmbeddings, TextTokens};
+pub(crate) use dense::{LayerNorm, affine, dropout, gelu, is_active, linear};
 pub(crate) use lstm::BiLstm;
-pub(crate) use transformer::{Packing, TransformerLayer};
-
-/// Low enough that its exponential is exactly 0, and within the range of f16.
-const MASKED: f32 = -10_000.0;
+pub(crate) use packing::{Packing, padded_rows};
+pub use precision::Precision;
+pub(crate) use precision::product;
+pub(crate) use transformer::TransformerLayer;
 
 /// A softmax over the last axis that is exactly 0 where `mask`, which may broadcast, is false.
 pub fn masked_softmax<B: Backend, const D: usize>(

@@ -4,14 +4,16 @@ mod pretrained;
 mod regions;
 mod sequences;
 
-use burn::nn::{Dropout, LayerNorm, Linear};
+use burn::nn::{Dropout, Linear};
 use burn::prelude::*;
 use burn::tensor::IndexingUpdateOp;
 use burn::tensor::activation::relu;
 use vcr_data::batch::{InputShape, TaskInput};
 
 use crate::error::{require, require_dropout, require_size};
-use crate::layers::{BertConfig, Packing, TextEmbeddings, TransformerLayer, indices};
+use crate::layers::{
+    BertConfig, LayerNorm, Packing, TextEmbeddings, TransformerLayer, dropout, indices, linear,
+};
 use crate::{Backbone, Prediction, Result, masked_softmax};
 use regions::RegionEmbeddings;
 use sequences::{REGION_TYPE, Sequences, TYPES};
@@ -169,7 +171,7 @@ impl<B: Backend> Uniter<B> {
             let places = indices(sequences.marks.iter().map(|mark| mark.1), &device);
             packed = packed.select_assign(0, places, tags, IndexingUpdateOp::Add);
         }
-        self.dropout.forward(packed)
+        dropout(&self.dropout, packed)
     }
 }
 
@@ -177,32 +179,33 @@ impl<B: Backend> Backbone<B> for Uniter<B> {
     fn forward(&self, input: &TaskInput<B>) -> Prediction<B> {
         let ([batch, choices], objects) = (input.dims(), input.objects.mask.dims()[1]);
         let sequences = Sequences::new(input, self.class_id, self.separator_id);
-        let packing = Packing::new(&sequences.lengths, self.heads, &input.device());
+        let packing = Packing::new(
+            &sequences.lengths,
+            1 + objects,
+            self.heads,
+            input.padding,
+            &input.device(),
+        );
 
         let mut states = self.embed(input, &sequences);
-        let mut attention = Vec::new();
-        for (depth, layer) in self.layers.iter().enumerate() {
-            let is_last = depth + 1 == self.layers.len();
-            let scores;
-            // Nothing reads the last layer's other tokens.
-            (states, scores) = if is_last {
-                layer.forward_first(states, &packing)
-            } else {
-                layer.forward(states, &packing)
-            };
-            if is_last || self.all_maps {
-                attention.push(
-                    scores.narrow(3, 1, objects).reshape([batch, choices, self.heads, objects]),
-                );
-            }
+        let (last, earlier) = self.layers.split_last().expect("the settings require a layer");
+        let mut scores = Vec::new();
+        for layer in earlier {
+            scores.extend(self.all_maps.then(|| layer.first_scores(states.clone(), &packing)));
+            states = layer.forward(states, &packing);
         }
+        // Nothing reads the last layer's other tokens.
+        let (states, last_scores) = last.forward_first(states, &packing);
+        scores.push(last_scores);
+        let on_regions = scores.into_iter().map(|scores| {
+            scores.narrow(2, 1, objects).reshape([batch, choices, self.heads, objects])
+        });
         let mask = input.objects.mask.clone().reshape([batch, 1, 1, objects]);
-        let maps = masked_softmax(Tensor::cat(attention, 2), mask);
+        let maps = masked_softmax(Tensor::cat(on_regions.collect(), 2), mask);
 
-        let pooled = self.pooler.forward(states).tanh();
-        let logits = self
-            .head_output
-            .forward(self.head_norm.forward(relu(self.head_hidden.forward(pooled))));
+        let pooled = linear(&self.pooler, states).tanh();
+        let hidden = self.head_norm.forward(relu(linear(&self.head_hidden, pooled)));
+        let logits = self.head_output.forward(hidden);
         Prediction::new(logits.narrow(1, 1, 1).reshape([batch, choices]))
             .with_maps(if self.all_maps { maps } else { maps.mean_dim(2) })
     }

@@ -1,10 +1,10 @@
 //! UNITER's embedding of a region.
 
-use burn::nn::{LayerNorm, Linear};
+use burn::nn::Linear;
 use burn::prelude::*;
 use vcr_data::batch::Objects;
 
-use crate::layers::BertConfig;
+use crate::layers::{BertConfig, LayerNorm, linear};
 
 /// x1, y1, x2, y2, width, height and area.
 const GEOMETRY: usize = 7;
@@ -41,7 +41,7 @@ impl<B: Backend> RegionEmbeddings<B> {
         let size = corners.clone().narrow(1, 2, 2) - corners.clone().narrow(1, 0, 2);
         let area = size.clone().narrow(1, 0, 1) * size.clone().narrow(1, 1, 1);
         let place = self.pos_linear.forward(Tensor::cat(vec![corners, size, area], 1));
-        let look = self.img_linear.forward(objects.features.clone().flatten::<2>(0, 1));
+        let look = linear(&self.img_linear, objects.features.clone().flatten::<2>(0, 1));
         self.norm.forward(
             self.img_layer_norm.forward(look) + self.pos_layer_norm.forward(place) + type_embedding,
         )

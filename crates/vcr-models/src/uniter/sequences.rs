@@ -63,6 +63,10 @@ impl Sequences {
                     .map(|token| (token.region > 0).then_some(first_region + token.region)),
             );
         }
+        let text = input.padding.round(sequences.text.count());
+        sequences.text.fill_to(text);
+        sequences.tagged_regions.resize(text, None);
+        sequences.order.resize(input.padding.round(sequences.order.len()), 0);
         sequences
     }
 }

@@ -1,22 +1,23 @@
 //! The paper's vanilla model: TAB-VCR's encoder, followed by re-attention.
 
+mod objects;
 mod reattention;
 mod sentences;
 
-use burn::nn::{
-    Dropout, DropoutConfig, Embedding, EmbeddingConfig, LayerNorm, LayerNormConfig, Linear,
-    LinearConfig,
-};
+use burn::nn::{Dropout, DropoutConfig, Embedding, EmbeddingConfig, Linear, LinearConfig};
 use burn::prelude::*;
 use burn::tensor::activation::relu;
 use vcr_data::batch::{InputShape, TaskInput};
 
 use crate::error::{require, require_dropout, require_size};
-use crate::layers::{BiLstm, indices};
+use crate::layers::{BiLstm, LayerNorm, affine, dropout, indices, is_active, linear};
 use crate::{Backbone, Prediction, Result};
+use objects::ObjectRows;
 pub use reattention::Attention;
 use reattention::ReAttention;
 use sentences::Sentences;
+
+const NORM_EPSILON: f64 = 1e-5;
 
 /// The settings of a [`Vanilla`] model. The default is the paper's size.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -72,7 +73,7 @@ impl VanillaConfig {
         Ok(Vanilla {
             object_dropout: DropoutConfig::new(self.object_dropout).init(),
             object_projection: LinearConfig::new(shape.object_width, width).init(device),
-            object_norm: LayerNormConfig::new(width).init(device),
+            object_norm: LayerNorm::new(width, NORM_EPSILON, device),
             word_embeddings: shape.word_width.is_none().then(learnt_words),
             input_dropout: DropoutConfig::new(self.dropout).init(),
             lstm: BiLstm::new(
@@ -80,7 +81,7 @@ impl VanillaConfig {
                 width / 2,
                 device,
             ),
-            state_norm: LayerNormConfig::new(width).init(device),
+            state_norm: LayerNorm::new(width, NORM_EPSILON, device),
             reattention: ReAttention::new(self, device),
             hidden: LinearConfig::new(5 * width, self.head_width).init(device),
             output: LinearConfig::new(self.head_width, 1).init(device),
@@ -116,56 +117,65 @@ impl<B: Backend> Vanilla<B> {
         objects: Tensor<B, 2>,
     ) -> Tensor<B, 2> {
         let device = objects.device();
+        let rows = |rows: &[usize]| indices(rows.iter().copied(), &device);
         let words = match (&self.word_embeddings, &input.word_features) {
-            (Some(table), _) => {
-                table.weight.val().select(0, indices(sentences.ids.iter().copied(), &device))
-            }
+            (Some(table), _) => table.weight.val().select(0, rows(&sentences.ids)),
             (None, Some(features)) => features.clone(),
             (None, None) => {
                 panic!("this model was built for frozen word features, and the batch has none")
             }
         };
-        let mut tied = objects.select(0, indices(sentences.object_rows.iter().copied(), &device));
+        let mut tied = objects.select(0, rows(&sentences.ties.objects));
         if self.tag_grounding {
-            tied =
-                tied * Tensor::<B, 1>::from_floats(&sentences.tags[..], &device).unsqueeze_dim(1);
+            tied = tied
+                * Tensor::<B, 1>::from_floats(&sentences.ties.tags[..], &device).unsqueeze_dim(1);
         }
-        let mut tokens = Tensor::cat(vec![words, tied.clone()], 1);
-        if B::ad_enabled(&device) && self.input_dropout.prob > 0.0 {
-            let masks = self
-                .input_dropout
-                .forward(Tensor::ones([sentences.lengths.len(), tokens.dims()[1]], &device));
-            tokens = tokens * masks.select(0, indices(sentences.sentence_of_each_token(), &device));
-        }
-        let states = self.state_norm.forward(self.lstm.forward(tokens, &sentences.lengths));
-        if self.tag_grounding { states + tied } else { states }
+        let by_sentence = |values: Tensor<B, 2>, owners: &[usize]| {
+            if !is_active::<B>(&self.input_dropout, &device) {
+                return values;
+            }
+            let ones = Tensor::ones(
+                [input.padding.round(sentences.lengths.len()), values.dims()[1]],
+                &device,
+            );
+            values * dropout(&self.input_dropout, ones).select(0, rows(owners))
+        };
+        let words = by_sentence(words, &sentences.owners);
+        let beside = by_sentence(tied.clone(), &sentences.ties.owners);
+
+        // Most of a sentence's words share one object, so that half of the input is projected once
+        // per tie. Apart, frozen words also need no gradient.
+        let (tie_of_token, word_width) = (rows(&sentences.tie_of_token), words.dims()[1]);
+        let project = |layer: &Linear<B>| {
+            let (weight, bias) = (layer.weight.val(), layer.bias.as_ref().map(|bias| bias.val()));
+            let of_objects =
+                affine(beside.clone(), weight.clone().slice_dim(0, word_width..), bias);
+            affine(words.clone(), weight.slice_dim(0, ..word_width), None)
+                + of_objects.select(0, tie_of_token.clone())
+        };
+        let states =
+            self.state_norm.forward(self.lstm.forward(project, &sentences.lengths, input.padding));
+        if self.tag_grounding { states + tied.select(0, tie_of_token) } else { states }
     }
 }
 
 impl<B: Backend> Backbone<B> for Vanilla<B> {
     fn forward(&self, input: &TaskInput<B>) -> Prediction<B> {
-        let [batch, choices] = input.dims();
-        let features =
-            self.object_dropout.forward(input.objects.features.clone().flatten::<2>(0, 1));
-        let objects = self.object_norm.forward(relu(self.object_projection.forward(features)));
-
+        let objects = ObjectRows::new(input, |features| {
+            let features = dropout(&self.object_dropout, features);
+            self.object_norm.forward(relu(linear(&self.object_projection, features)))
+        });
         let sentences = Sentences::new(input, self.word_embeddings.is_some());
-        let text = sentences.by_question(self.read(&sentences, input, objects.clone()));
-        let (query, response) = (text.mean_of(&text.in_query), text.mean_of(&text.in_response));
+        let text = sentences.by_question(self.read(&sentences, input, objects.vectors.clone()));
+        let [query, response] = text.means();
 
-        let objects = objects.reshape([batch as i64, -1, query.dims()[2] as i64]);
         let summary = Tensor::cat(vec![query.clone(), response.clone()], 2);
-        let maps = self.reattention.forward(
-            &text,
-            summary.clone(),
-            objects.clone(),
-            input.objects.mask.clone(),
-        );
-        let seen = maps.clone().matmul(objects);
+        let maps = self.reattention.forward(&text, summary.clone(), &objects);
+        let seen = maps.clone().matmul(objects.pad(objects.vectors.clone()));
 
         let joined =
             Tensor::cat(vec![summary, seen.clone(), query * seen.clone(), response * seen], 2);
-        let scores = self.output.forward(relu(self.hidden.forward(joined.flatten::<2>(0, 1))));
-        Prediction::new(scores.reshape([batch, choices])).with_maps(maps.unsqueeze_dim(2))
+        let scores = self.output.forward(relu(linear(&self.hidden, joined.flatten(0, 1))));
+        Prediction::new(scores.reshape(input.dims())).with_maps(maps.unsqueeze_dim(2))
     }
 }

@@ -11,7 +11,9 @@ use burn::nn::{Linear, LinearConfig};
 use burn::prelude::*;
 
 use super::VanillaConfig;
+use super::objects::ObjectRows;
 use super::sentences::Text;
+use crate::layers::{linear, product};
 use crate::masked_softmax;
 
 /// Which steps of re-attention are learnt.
@@ -61,14 +63,10 @@ impl<B: Backend> Affinity<B> {
 
     /// Returns vectors whose products with the token states are the affinities: there are far
     /// fewer of them than tokens, so both projections are applied on this side.
-    fn probes(&self, others: Tensor<B, 3>) -> Tensor<B, 3> {
-        let [batch, count, _] = others.dims();
-        let probes = self
-            .others
-            .forward(others.flatten::<2>(0, 1))
-            .matmul(self.tokens.weight.val().transpose());
+    fn probes(&self, others: Tensor<B, 2>) -> Tensor<B, 2> {
+        let probes = product(linear(&self.others, others), self.tokens.weight.val().transpose());
         let width = probes.dims()[1];
-        (probes / (width as f64).sqrt()).reshape([batch, count, width])
+        probes / (width as f64).sqrt()
     }
 }
 
@@ -88,27 +86,36 @@ impl<B: Backend> ReAttention<B> {
     /// # Shapes
     ///
     /// - summary: `[batch, choices, 2 × width]`
-    /// - objects: `[batch, objects, width]`
-    /// - object_mask: `[batch, objects]`
     /// - output: `[batch, choices, objects]`
     pub fn forward(
         &self,
         text: &Text<B>,
         summary: Tensor<B, 3>,
-        objects: Tensor<B, 3>,
-        object_mask: Tensor<B, 2, Bool>,
+        objects: &ObjectRows<B>,
     ) -> Tensor<B, 3> {
-        let members = text.in_query.clone() + text.in_response.clone();
-        let [batch, _, tokens] = members.dims();
-        let object_scores = match &self.object_wise {
-            Some(affinity) => text.states.clone().matmul(affinity.probes(objects).transpose()),
-            None => Tensor::zeros([batch, tokens, objects.dims()[1]], &objects.device()),
+        let members = text.members();
+        let ([batch, choices, tokens], width) = (members.dims(), text.states.dims()[2]);
+        let count = objects.mask.dims()[1];
+        let probes = [
+            self.object_wise
+                .as_ref()
+                .map(|affinity| objects.pad(affinity.probes(objects.vectors.clone()))),
+            (self.token_wise.as_ref()).map(|affinity| {
+                affinity.probes(summary.flatten(0, 1)).reshape([batch, choices, width])
+            }),
+        ];
+        // One product for both steps, since each pass over the states is costly.
+        let scores = match probes.into_iter().flatten().collect::<Vec<_>>() {
+            probes if probes.is_empty() => Tensor::zeros([batch, tokens, count], &members.device()),
+            probes => text.states.clone().matmul(Tensor::cat(probes, 1).transpose()),
         };
-        let token_scores = match &self.token_wise {
-            Some(affinity) => affinity.probes(summary).matmul(text.states.clone().transpose()),
+        let token_scores = match self.token_wise {
+            Some(_) => scores.clone().narrow(2, count, choices).transpose(),
             None => members.zeros_like(),
         };
-        masked_softmax(token_scores, members.greater_elem(0.0))
-            .matmul(masked_softmax(object_scores, object_mask.unsqueeze_dim(1)))
+        masked_softmax(token_scores, members.greater_elem(0.0)).matmul(masked_softmax(
+            scores.narrow(2, 0, count),
+            objects.mask.clone().unsqueeze_dim(1),
+        ))
     }
 }

@@ -3,56 +3,70 @@
 use std::ops::Range;
 
 use burn::prelude::*;
-use vcr_data::batch::{Piece, TaskInput};
+use vcr_data::batch::{Padding, Piece, TaskInput};
 
-use crate::layers::indices;
+use crate::layers::{indices, padded_rows, starts};
 
-/// Each candidate's query and response, packed question by question.
+/// Each candidate's query and response, packed question by question and followed by any filler.
 #[derive(Default)]
 pub struct Sentences {
     pub lengths: Vec<usize>,
     pub ids: Vec<usize>,
-    /// Each token's object, as a row of `[batch × objects, width]`.
-    pub object_rows: Vec<usize>,
-    /// 1 for a token that comes from a tag, and 0 for an ordinary word.
-    pub tags: Vec<f32>,
-    /// The tokens of each question.
-    questions: Vec<Range<usize>>,
-    /// The tokens of each candidate's query and response.
+    /// Each token's sentence.
+    pub owners: Vec<usize>,
+    pub tie_of_token: Vec<usize>,
+    pub ties: Ties,
+    /// How many tokens each question has.
+    questions: Vec<usize>,
+    /// The tokens of each candidate's query and response, counted from its question's first.
     candidates: Vec<[Range<usize>; 2]>,
+    padding: Padding,
+}
+
+/// The distinct objects that each sentence's tokens are tied to.
+#[derive(Default)]
+pub struct Ties {
+    /// Each as a row of the real objects.
+    pub objects: Vec<usize>,
+    /// Its sentence.
+    pub owners: Vec<usize>,
+    /// 1 for a tag, and 0 for the whole image, which ordinary words are tied to.
+    pub tags: Vec<f32>,
 }
 
 /// Token states, padded per question, and which candidate each belongs to.
 pub struct Text<B: Backend> {
     /// `[batch, tokens, width]`
     pub states: Tensor<B, 3>,
-    /// `[batch, choices, tokens]`: 1 or 0.
-    pub in_query: Tensor<B, 3>,
-    /// `[batch, choices, tokens]`: 1 or 0.
-    pub in_response: Tensor<B, 3>,
+    /// `[batch, choices, 2, tokens]`: 1 for a token of the query, and then of the response.
+    sides: Tensor<B, 4>,
 }
 
 impl Sentences {
     /// Learnt word vectors do not depend on the response, so with `share_queries` a query is
     /// read once for all the choices that have it.
     pub fn new<B: Backend>(input: &TaskInput<B>, share_queries: bool) -> Self {
-        let objects = input.objects.mask.dims()[1];
-        let mut sentences = Self::default();
-        for (question, candidates) in input.candidates.chunks(input.dims()[1]).enumerate() {
-            let start = sentences.ids.len();
-            let mut query = 0..0;
+        let mut sentences = Self { padding: input.padding, ..Self::default() };
+        let questions = input.candidates.chunks(input.dims()[1]);
+        for (candidates, first_object) in questions.zip(starts(&input.objects.counts)) {
+            let (start, mut query) = (sentences.ids.len(), 0..0);
             for (choice, candidate) in candidates.iter().enumerate() {
-                if !(share_queries
-                    && choice > 0
-                    && candidate.query().eq(candidates[choice - 1].query()))
-                {
-                    query = sentences.push(candidate.query(), question * objects);
+                let is_repeated =
+                    choice > 0 && candidate.query().eq(candidates[choice - 1].query());
+                if !(share_queries && is_repeated) {
+                    query = sentences.push(candidate.query(), first_object);
                 }
-                let response = sentences.push(&candidate.response, question * objects);
-                sentences.candidates.push([query.clone(), response]);
+                let sides = [query.clone(), sentences.push(&candidate.response, first_object)];
+                sentences.candidates.push(sides.map(|side| side.start - start..side.end - start));
             }
-            sentences.questions.push(start..sentences.ids.len());
+            sentences.questions.push(sentences.ids.len() - start);
         }
+
+        let Self { ids, owners, tie_of_token, ties, padding, .. } = &mut sentences;
+        for column in [ids, owners, tie_of_token, &mut ties.objects, &mut ties.owners] {
+            column.resize(padding.round(column.len()), 0);
+        }
+        ties.tags.resize(ties.objects.len(), 0.0);
         sentences
     }
 
@@ -61,48 +75,51 @@ impl Sentences {
         tokens: impl IntoIterator<Item = &'a Piece>,
         first_object: usize,
     ) -> Range<usize> {
-        let start = self.ids.len();
+        let Self { lengths, ids, owners, tie_of_token, ties, .. } = self;
+        let (start, first_tie) = (ids.len(), ties.objects.len());
         for token in tokens {
-            self.ids.push(token.id as usize);
-            self.object_rows.push(first_object + token.region);
-            self.tags.push(f32::from(token.region > 0));
+            let object = first_object + token.region;
+            let known = (first_tie..ties.objects.len()).find(|&tie| ties.objects[tie] == object);
+            tie_of_token.push(known.unwrap_or(ties.objects.len()));
+            if known.is_none() {
+                ties.objects.push(object);
+                ties.owners.push(lengths.len());
+                ties.tags.push(f32::from(token.region > 0));
+            }
+            ids.push(token.id as usize);
+            owners.push(lengths.len());
         }
-        self.lengths.push(self.ids.len() - start);
-        start..self.ids.len()
-    }
-
-    pub fn sentence_of_each_token(&self) -> impl Iterator<Item = usize> {
-        self.lengths
-            .iter()
-            .enumerate()
-            .flat_map(|(sentence, &length)| std::iter::repeat_n(sentence, length))
+        lengths.push(ids.len() - start);
+        start..ids.len()
     }
 
     pub fn by_question<B: Backend>(&self, states: Tensor<B, 2>) -> Text<B> {
         let (batch, width, device) = (self.questions.len(), states.dims()[1], states.device());
-        let choices = self.candidates.len() / batch;
-        let longest = self.questions.iter().map(Range::len).max().unwrap_or(0);
-        let rows = (self.questions.iter()).flat_map(|tokens| {
-            (0..longest).map(|place| (tokens.start + place).min(tokens.end - 1))
-        });
-        let [in_query, in_response] = [0, 1].map(|side| {
-            let mut members = vec![0.0_f32; self.candidates.len() * longest];
-            for (index, (row, candidate)) in
-                members.chunks_mut(longest).zip(&self.candidates).enumerate()
-            {
-                let first = self.questions[index / choices].start;
-                row[candidate[side].start - first..candidate[side].end - first].fill(1.0);
-            }
-            Tensor::from_data(TensorData::new(members, [batch, choices, longest]), &device)
-        });
-        let states = states.select(0, indices(rows, &device)).reshape([batch, longest, width]);
-        Text { states, in_query, in_response }
+        let longest = self.padding.round(self.questions.iter().copied().max().unwrap_or(0));
+        let mut sides = vec![0.0_f32; 2 * self.candidates.len() * longest];
+        for (row, tokens) in sides.chunks_mut(longest).zip(self.candidates.as_flattened()) {
+            row[tokens.clone()].fill(1.0);
+        }
+        let shape = [batch, self.candidates.len() / batch, 2, longest];
+        let rows = indices(padded_rows(&self.questions, longest).flatten(), &device);
+        Text {
+            states: states.select(0, rows).reshape([batch, longest, width]),
+            sides: Tensor::from_data(TensorData::new(sides, shape), &device),
+        }
     }
 }
 
 impl<B: Backend> Text<B> {
-    /// The mean state of each candidate's `members`, `[batch, choices, width]`.
-    pub fn mean_of(&self, members: &Tensor<B, 3>) -> Tensor<B, 3> {
-        (members.clone() / members.clone().sum_dim(2)).matmul(self.states.clone())
+    /// `[batch, choices, tokens]`: 1 for a candidate's own tokens, and otherwise 0.
+    pub fn members(&self) -> Tensor<B, 3> {
+        self.sides.clone().sum_dim(2).squeeze_dim(2)
+    }
+
+    /// The mean states of each candidate's query and response, `[batch, choices, width]`.
+    pub fn means(&self) -> [Tensor<B, 3>; 2] {
+        let ([batch, choices, ..], width) = (self.sides.dims(), self.states.dims()[2]);
+        let shares = (self.sides.clone() / self.sides.clone().sum_dim(3)).flatten::<3>(1, 2);
+        let means = shares.matmul(self.states.clone()).reshape([batch, choices, 2 * width]);
+        [0, width].map(|start| means.clone().narrow(2, start, width))
     }
 }

@@ -5,8 +5,11 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use clap::builder::PossibleValuesParser;
 use clap::{Args, Parser, Subcommand};
+use vcr_data::Part;
 use vcr_data::scenes::Scenes;
 
+use super::ask::Ask;
+use super::compare::{RunStudy, WriteReport};
 use crate::backend::BackendChoice;
 use crate::settings::{Align, preset_names};
 use crate::{Run, Settings, Source};
@@ -45,11 +48,17 @@ pub enum Command {
     Predict(Predict),
     /// Score any tool's leaderboard file
     Score(Score),
+    /// Train variants over several seeds, and compare them
+    Study(RunStudy),
+    /// Write one offline page on one or more runs
+    Report(WriteReport),
+    /// Answer a question of your own, and draw the attention
+    Ask(Ask),
 }
 
 #[derive(Args, Default)]
 pub struct Demo {
-    /// A new folder for the scenes and both runs [default: runs/demo, numbered if that is taken]
+    /// A new folder for the scenes, both runs and the report [default: runs/demo, numbered if that is taken]
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
 }
@@ -85,6 +94,15 @@ pub struct Check {
 
 #[derive(Args)]
 pub struct Prepare {
+    #[command(flatten)]
+    pub setup: Setup,
+    /// Compute only every n-th shard of each store, for one of n processes
+    #[arg(long, value_name = "i/n")]
+    pub shard: Option<Part>,
+}
+
+#[derive(Args)]
+pub struct Setup {
     /// The dataset folder
     #[arg(long, value_name = "DIR")]
     pub data: PathBuf,
@@ -105,7 +123,7 @@ pub struct Prepare {
 #[derive(Args)]
 pub struct Train {
     #[command(flatten)]
-    pub inputs: Prepare,
+    pub setup: Setup,
     /// The run folder to write
     #[arg(long, value_name = "RUN")]
     pub out: PathBuf,
@@ -121,15 +139,19 @@ pub struct Train {
     /// Decides the initial weights, the order of questions and dropout
     #[arg(long, value_name = "N")]
     seed: Option<u32>,
+    /// The numbers that matrices are multiplied in; the weights stay f32
+    #[arg(long, value_parser = ["f32", "bf16"])]
+    precision: Option<String>,
+    /// Share each update between these GPUs, such as 0,1
+    #[arg(long, value_name = "N,…", value_delimiter = ',')]
+    pub devices: Vec<u16>,
     /// Continue the run, or start it if there is none
     #[arg(long)]
     pub resume: bool,
 }
 
 #[derive(Args)]
-pub struct Trained {
-    /// The run folder
-    pub run: PathBuf,
+pub struct Inputs {
     /// The dataset folder [default: the run's]
     #[arg(long, value_name = "DIR")]
     data: Option<PathBuf>,
@@ -140,17 +162,30 @@ pub struct Trained {
 
 #[derive(Args)]
 pub struct Eval {
+    /// The run folder
+    pub run: PathBuf,
     #[command(flatten)]
-    pub trained: Trained,
+    pub inputs: Inputs,
     /// A split with labels
     #[arg(long, default_value = "val")]
     pub split: String,
+    /// Also hide the most attended object, then a random one, and report the drops in accuracy
+    #[arg(long)]
+    pub faithfulness: bool,
+    /// Write each question's probabilities and attention maps
+    #[arg(long, value_name = "FILE.jsonl")]
+    pub dump: Option<PathBuf>,
+    /// Replace that file if it exists
+    #[arg(long, requires = "dump")]
+    pub overwrite: bool,
 }
 
 #[derive(Args)]
 pub struct Predict {
+    /// The run folder
+    pub run: PathBuf,
     #[command(flatten)]
-    pub trained: Trained,
+    pub inputs: Inputs,
     /// The split to predict
     #[arg(long, default_value = "test")]
     pub split: String,
@@ -182,12 +217,12 @@ fn question_count(text: &str) -> Result<usize, &'static str> {
         .ok_or("expected a number from 1 to 10000000")
 }
 
-fn assignment(text: &str) -> Result<(String, String), &'static str> {
+pub fn assignment(text: &str) -> Result<(String, String), &'static str> {
     let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE, such as train.batch=16")?;
     Ok((key.trim().into(), value.trim().into()))
 }
 
-impl Prepare {
+impl Setup {
     /// `fallback` is a settings file to start from when neither a preset nor a file is named.
     pub fn settings(&self, fallback: Option<&Path>) -> Result<Settings> {
         let base = match (&self.preset, self.config.as_deref().or(fallback)) {
@@ -202,17 +237,19 @@ impl Prepare {
 impl Train {
     pub fn settings(&self) -> Result<Settings> {
         let own = self.out.join(crate::run::CONFIG);
-        let mut settings = self.inputs.settings((self.resume && own.exists()).then_some(&own))?;
+        let mut settings = self.setup.settings((self.resume && own.exists()).then_some(&own))?;
         let Settings { align, train, .. } = &mut settings;
         align.similarity = self.align.unwrap_or(align.similarity);
         align.lambda = self.lambda.unwrap_or(align.lambda);
         train.epochs = self.epochs.unwrap_or(train.epochs);
         train.seed = self.seed.map_or(train.seed, u64::from);
-        Ok(settings)
+        self.precision
+            .iter()
+            .try_fold(settings, |settings, name| settings.with("train.precision", name))
     }
 }
 
-impl Trained {
+impl Inputs {
     pub fn source(&self, run: &Run, split: &str) -> Source {
         let own = run.source(split);
         let kept = if own.features.is_dir() { own.features } else { "features".into() };

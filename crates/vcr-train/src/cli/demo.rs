@@ -1,54 +1,52 @@
 //! The first run: generated scenes, trained without and with alignment.
 
-use std::path::PathBuf;
-
 use anyhow::Result;
 use burn::tensor::backend::AutodiffBackend;
 use serde_json::json;
 use vcr_data::scenes::Scenes;
 
 use super::arguments::Demo;
-use super::output::{Output, score_table};
+use super::output::{Output, score_table, unused_path};
 use crate::backend::Job;
 use crate::settings::Align;
-use crate::{Settings, Training};
+use crate::{Report, Settings, Training};
 
 impl Job for Demo {
     type Output = Output;
 
     fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<Output> {
-        let out = self.out.unwrap_or_else(unused_folder);
+        let out = self.out.unwrap_or_else(|| unused_path("runs/demo", ""));
         let (data, features) = (out.join("scenes"), out.join("features"));
         eprintln!("{}", super::write_scenes(Scenes::default(), &data)?.text);
 
         let aligned = Settings::preset("scenes-vanilla")?;
         let mut unaligned = aligned.clone();
         unaligned.align.similarity = Align::None;
-        let train_and_test = |name: &str, settings| {
+        let train = |name: &str, settings| {
             eprintln!("\ntraining {}", out.join(name).display());
-            let run = Training::<B>::new(&data, out.join(name), settings, device)
+            Training::<B>::new(&data, out.join(name), settings, device)
                 .with_features(&features)
-                .run()?;
-            run.load::<B::InnerBackend>(device)?.evaluate(&run.source("test"))
+                .run()
         };
-        let (baseline, gist) =
-            (train_and_test("baseline", unaligned)?, train_and_test("gist", aligned)?);
+        let runs = [train("baseline", unaligned)?, train("gist", aligned)?];
+        let report = Report::of_runs::<B::InnerBackend>(&runs, &runs[0].source("test"), device)?;
+        let page = out.join("report.html");
+        report.write_page(&page)?;
 
-        let table = score_table(&[("baseline", &baseline), ("GIST", &gist)]);
-        let (out, data) = (out.display().to_string(), data.display());
+        let [baseline, gist] = [0, 1].map(|row| report.first_scores(row));
+        let table = score_table(&[("baseline", baseline), ("GIST", gist)]);
+        let [out, data, page] = [out, data, page].map(|path| path.display().to_string());
         let text = format!(
             "\nGenerated scenes, test split, one seed. These are not VCR results.\n\n{table}\n\n\
              Try next, with `cargo run -p vcr-train --release --` or the installed `vcr-train`:\n  \
-             another seed      train --data {data} --seed 1 --out runs/seed-1\n  \
+             three seeds       study alignment --data {data} --out runs/alignment\n  \
              the transformer   train --data {data} --preset scenes-uniter --out runs/uniter\n  \
-             the real dataset  train --data VCR_FOLDER --preset vanilla --out runs/vanilla"
+             the real dataset  train --data VCR_FOLDER --preset vanilla --out runs/vanilla\n\n\
+             report: {page}"
         );
-        Ok(Output::new(text, json!({"out": out, "baseline": baseline, "gist": gist})))
+        Ok(Output::new(
+            text,
+            json!({"out": out, "report": page, "baseline": baseline, "gist": gist}),
+        ))
     }
-}
-
-fn unused_folder() -> PathBuf {
-    let numbered = (2..).map(|number| format!("runs/demo-{number}"));
-    let mut folders = ["runs/demo".to_string()].into_iter().chain(numbered).map(PathBuf::from);
-    folders.find(|folder| !folder.exists()).expect("the numbers never run out")
 }

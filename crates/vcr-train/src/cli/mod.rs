@@ -1,6 +1,8 @@
 //! The commands. Results go to standard output, progress to standard error.
 
 mod arguments;
+mod ask;
+mod compare;
 mod demo;
 mod output;
 
@@ -12,23 +14,28 @@ use anyhow::{Result, ensure};
 use burn::tensor::backend::AutodiffBackend;
 use clap::Parser;
 use serde_json::json;
+use vcr_data::Part;
 use vcr_data::scenes::Scenes;
 
 use crate::backend::Job;
 use crate::progress::Progress;
 use crate::{Run, Training};
 use arguments::{Cli, Command, Demo, Eval, Predict, Prepare, Train};
-use output::Output;
+use output::{Output, check_free};
 
 /// Runs the command line. The status is 0, 1 for bad input, or 2 for a wrong call.
 pub fn main() -> ExitCode {
     let Cli { command, backend, json } = Cli::parse();
+    crate::keep_freed_memory();
     let outcome = match command.unwrap_or(Command::Demo(Demo::default())) {
         Command::Demo(demo) => backend.run(demo),
         Command::Prepare(prepare) => backend.run(prepare),
         Command::Train(train) => backend.run(train),
         Command::Eval(eval) => backend.run(eval),
         Command::Predict(predict) => backend.run(predict),
+        Command::Study(study) => backend.run(study),
+        Command::Report(report) => backend.run(report),
+        Command::Ask(ask) => backend.run(ask),
         Command::Scenes(a) => write_scenes(Scenes::new(a.train, a.val, a.test, a.seed), &a.out),
         Command::Check(a) => {
             crate::check(&a.data, a.records_only).map(|report| Output::check(&report))
@@ -67,10 +74,11 @@ impl Job for Prepare {
     type Output = Output;
 
     fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<Output> {
-        let stores = crate::prepare::<B::InnerBackend>(
-            &self.data,
-            &self.features,
-            &self.settings(None)?,
+        let stores = crate::prepare_part::<B::InnerBackend>(
+            &self.setup.data,
+            &self.setup.features,
+            &self.setup.settings(None)?,
+            self.shard.unwrap_or(Part::WHOLE),
             device,
         )?;
         let stores: Vec<_> = stores.iter().map(|store| store.display().to_string()).collect();
@@ -82,8 +90,13 @@ impl Job for Train {
     type Output = Output;
 
     fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<Output> {
-        let training = Training::<B>::new(&self.inputs.data, &self.out, self.settings()?, device);
-        let run = training.with_features(&self.inputs.features).with_resume(self.resume).run()?;
+        let devices = crate::backend::devices::<B>(&self.devices)?;
+        let (main, replicas) = devices.split_first().unwrap_or((device, &[]));
+        let run = Training::<B>::new(&self.setup.data, &self.out, self.settings()?, main)
+            .with_features(&self.setup.features)
+            .with_replicas(replicas)
+            .with_resume(self.resume)
+            .run()?;
         Ok(Output::scores("val", &run.validation_scores()?))
     }
 }
@@ -92,11 +105,20 @@ impl Job for Eval {
     type Output = Output;
 
     fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<Output> {
-        let run = Run::open(&self.trained.run)?;
-        let scores = run
-            .load::<B::InnerBackend>(device)?
-            .evaluate(&self.trained.source(&run, &self.split))?;
-        Ok(Output::scores(&self.split, &scores))
+        self.dump.iter().try_for_each(|dump| check_free(dump, self.overwrite))?;
+        let run = Run::open(&self.run)?;
+        let (trained, source) =
+            (run.load::<B::InnerBackend>(device)?, self.inputs.source(&run, &self.split));
+        let (evaluation, faithfulness) = match self.faithfulness {
+            true => {
+                trained.judge_faithfulness(&source).map(|(whole, drops)| (whole, Some(drops)))?
+            }
+            false => (trained.judge(&source)?, None),
+        };
+        self.dump.iter().try_for_each(|dump| evaluation.write(dump))?;
+        Ok(faithfulness
+            .iter()
+            .fold(Output::scores(&self.split, &evaluation.scores), Output::with_faithfulness))
     }
 }
 
@@ -105,14 +127,10 @@ impl Job for Predict {
 
     fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<Output> {
         let out = self.out.display().to_string();
-        ensure!(
-            self.overwrite || !self.out.exists(),
-            "{out} exists; add --overwrite to replace it"
-        );
-        let run = Run::open(&self.trained.run)?;
-        let rows = run
-            .load::<B::InnerBackend>(device)?
-            .predict(&self.trained.source(&run, &self.split))?;
+        check_free(&self.out, self.overwrite)?;
+        let run = Run::open(&self.run)?;
+        let rows =
+            run.load::<B::InnerBackend>(device)?.predict(&self.inputs.source(&run, &self.split))?;
         vcr_data::leaderboard::write(&self.out, &rows)?;
         Ok(Output::new(
             format!("wrote {} questions to {out}", rows.len()),

@@ -1,9 +1,12 @@
 //! Results, as tables for people and as JSON for programs.
 
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
 use comfy_table::{CellAlignment, Table};
 use serde_json::{Value, json};
 
-use crate::{CheckReport, Scores};
+use crate::{CheckReport, Drops, Faithfulness, Scores};
 
 pub struct Output {
     pub text: String,
@@ -19,6 +22,23 @@ impl Output {
 
     pub fn scores(split: &str, scores: &Scores) -> Self {
         Self::new(score_table(&[(split, scores)]), json!(scores))
+    }
+
+    pub fn with_faithfulness(mut self, faithfulness: &Faithfulness) -> Self {
+        let row = |name: &str, Drops { q_a, qa_r, q_ar }: &Drops| {
+            [name.into()]
+                .into_iter()
+                .chain([q_a, qa_r, q_ar].map(|drop| format!("{:.1}", 100.0 * drop)))
+                .collect()
+        };
+        let rows = [
+            row("the most attended object", &faithfulness.most_attended),
+            row("a random object", &faithfulness.random),
+        ];
+        self.text +=
+            &format!("\n\n{}", table(vec!["points lost without", "Q→A", "QA→R", "Q→AR"], rows));
+        self.json["faithfulness"] = json!(faithfulness);
+        self
     }
 
     pub fn check(report: &CheckReport) -> Self {
@@ -42,6 +62,23 @@ impl Output {
         lines.extend(failure.is_none().then(|| "no problems".into()));
         Self { text: lines.join("\n"), json: json!(report), failure }
     }
+}
+
+pub fn check_free(path: &Path, overwrite: bool) -> Result<()> {
+    ensure!(
+        overwrite || !path.exists(),
+        "{} exists; add --overwrite to replace it",
+        path.display()
+    );
+    Ok(())
+}
+
+/// `stem`, numbered if that is taken.
+pub fn unused_path(stem: &str, extension: &str) -> PathBuf {
+    let stems =
+        [stem.to_string()].into_iter().chain((2..).map(|number| format!("{stem}-{number}")));
+    let mut paths = stems.map(|stem| PathBuf::from(stem + extension));
+    paths.find(|path| !path.exists()).expect("the numbers never run out")
 }
 
 /// One column per entry, and one row per score that they have.

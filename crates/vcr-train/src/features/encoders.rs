@@ -8,7 +8,7 @@ use burn::prelude::*;
 use vcr_data::batch::{TextEncoding, Units};
 use vcr_data::files::Fingerprint;
 use vcr_data::store::f16;
-use vcr_data::{CHOICES, Split, Task, Vocabulary};
+use vcr_data::{Phrasing, Split, Vocabulary};
 use vcr_models::encoders::{PixelEncoder, RegionEncoder, ResNetEncoder, WordEncoder};
 
 use crate::settings::{ObjectSettings, TextInput};
@@ -40,7 +40,7 @@ impl EncoderId {
 
 pub struct Encoders<B: Backend> {
     pub regions: (EncoderId, Box<dyn RegionEncoder>),
-    pub words: Option<(EncoderId, WordEncoder<B>)>,
+    pub words: Option<(EncoderId, Arc<WordEncoder<B>>)>,
 }
 
 impl<B: Backend> Encoders<B> {
@@ -65,7 +65,7 @@ impl<B: Backend> Encoders<B> {
                 &folder,
                 &BERT_FILES,
             )?;
-            anyhow::Ok((id, WordEncoder::load(&folder, text.max_pieces, device)?))
+            anyhow::Ok((id, Arc::new(WordEncoder::load(&folder, text.max_pieces, device)?)))
         });
         Ok(Self { regions, words: words.transpose()? })
     }
@@ -77,37 +77,12 @@ impl<B: Backend> Encoders<B> {
             .cloned()
             .collect()
     }
-
-    /// Word features for any tasks, rounded as a store would round them.
-    pub fn word_features(
-        &self,
-        split: &Split,
-        asked: &[(usize, Task)],
-        device: &B::Device,
-    ) -> Option<Tensor<B, 2>> {
-        let (_, encoder) = self.words.as_ref()?;
-        let values: Vec<_> =
-            word_entries(encoder, split, asked).into_iter().flatten().map(f16::to_f32).collect();
-        let shape = [values.len() / encoder.width(), encoder.width()];
-        Some(Tensor::from_data(TensorData::new(values, shape), device))
-    }
 }
 
-/// For each task of a question, the rows of all its candidates.
-pub fn word_entries<B: Backend>(
-    encoder: &WordEncoder<B>,
-    split: &Split,
-    asked: &[(usize, Task)],
-) -> Vec<Vec<f16>> {
-    let candidates: Vec<_> = asked
-        .iter()
-        .flat_map(|&(question, task)| split.records()[question].phrasings(task))
-        .collect();
-    let features = encoder.encode(&candidates);
-    features
-        .chunks(CHOICES)
-        .map(|rows| rows.iter().flatten().copied().map(f16::from_f32).collect())
-        .collect()
+/// Each candidate's word features, rounded as a store holds them.
+pub fn word_rows<B: Backend>(encoder: &WordEncoder<B>, candidates: &[Phrasing]) -> Vec<Vec<f16>> {
+    let rounded = |rows: Vec<f32>| rows.into_iter().map(f16::from_f32).collect();
+    encoder.encode(candidates).into_iter().map(rounded).collect()
 }
 
 /// The tokeniser of a new run.

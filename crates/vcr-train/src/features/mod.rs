@@ -2,26 +2,20 @@
 
 mod checked;
 mod encoders;
+mod stores;
 
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
 use burn::prelude::Backend;
-use rayon::prelude::*;
-use vcr_data::batch::{Examples, TextEncoding, region_entry};
-use vcr_data::store::{FeatureStore, Manifest, f16};
-use vcr_data::{Split, Task};
+use vcr_data::batch::{Examples, TextEncoding};
+use vcr_data::{Part, Split};
 
 use crate::Settings;
-use crate::progress::Progress;
 pub(crate) use checked::CheckedSplit;
-pub(crate) use encoders::{BERT_FILES, EncoderId, Encoders, text_encoding, vocabulary};
-
-/// Decoded stills take 6 MB each.
-const IMAGES_PER_PASS: usize = 16;
-const WORD_ENTRIES_PER_PASS: usize = 64;
+pub(crate) use encoders::{BERT_FILES, EncoderId, Encoders, text_encoding, vocabulary, word_rows};
+use stores::Recipe;
 
 /// Computes the frozen features of every split in `data`, under the folder `features`, and
 /// returns the stores. Finished work is kept, so an interrupted call can be repeated.
@@ -29,6 +23,17 @@ pub fn prepare<B: Backend>(
     data: &Path,
     features: &Path,
     settings: &Settings,
+    device: &B::Device,
+) -> Result<Vec<PathBuf>> {
+    prepare_part::<B>(data, features, settings, Part::WHOLE, device)
+}
+
+/// Like [`prepare`], for one of several processes that share the folder `features`.
+pub fn prepare_part<B: Backend>(
+    data: &Path,
+    features: &Path,
+    settings: &Settings,
+    part: Part,
     device: &B::Device,
 ) -> Result<Vec<PathBuf>> {
     settings.validate()?;
@@ -41,111 +46,58 @@ pub fn prepare<B: Backend>(
         .map(|split| CheckedSplit::new(split, features))
         .collect::<Result<Vec<_>>>()?;
     let encoders = Encoders::<B>::load(settings, device)?;
-    let features = Features { folder: features, encoders: &encoders };
-    let mut stores = Vec::new();
-    for split in &splits {
-        stores.push(features.regions(split)?);
-        // Rationales are stored under the correct answer, so only labelled splits have any.
-        if split.split.labels().is_ok() {
-            stores.extend(features.words(&split.split)?);
-        }
-    }
-    Ok(stores.iter().map(|store| features.folder.join(store.manifest().folder_name())).collect())
+    let features = Features::new(features, &encoders, settings);
+    let recipes: Vec<_> = splits.iter().flat_map(|split| features.recipes(split)).collect();
+    stores::fill(features.folder, &recipes, part)?;
+    Ok(recipes.into_iter().map(|recipe| recipe.folder).collect())
 }
 
 /// A folder of stores, and the encoders that fill them.
 pub(crate) struct Features<'a, B: Backend> {
-    pub folder: &'a Path,
-    pub encoders: &'a Encoders<B>,
+    folder: &'a Path,
+    encoders: &'a Encoders<B>,
+    max_objects: usize,
+    stores_words: bool,
 }
 
-impl<B: Backend> Features<'_, B> {
-    /// Examples of a labelled split, with any word features.
-    pub fn labelled(
-        &self,
-        split: CheckedSplit,
-        text: Arc<TextEncoding>,
-        settings: &Settings,
-    ) -> Result<Examples> {
-        let examples = self.without_words(split, text, settings)?;
-        Ok(match self.words(examples.split())? {
-            Some(words) => examples.with_word_features(words),
-            None => examples,
+impl<'a, B: Backend> Features<'a, B> {
+    pub fn new(folder: &'a Path, encoders: &'a Encoders<B>, settings: &Settings) -> Self {
+        let (max_objects, stores_words) =
+            (settings.objects.max_objects, settings.text.store_features);
+        Self { folder, encoders, max_objects, stores_words }
+    }
+
+    /// Computes word features per batch, whatever the settings say.
+    pub fn without_stored_words(self) -> Self {
+        Self { stores_words: false, ..self }
+    }
+
+    /// Computes what the splits lack.
+    pub fn fill(&self, splits: &[&CheckedSplit]) -> Result<()> {
+        let recipes: Vec<_> = splits.iter().flat_map(|split| self.recipes(split)).collect();
+        stores::fill(self.folder, &recipes, Part::WHOLE)
+    }
+
+    pub fn examples(&self, split: CheckedSplit, text: Arc<TextEncoding>) -> Result<Examples> {
+        self.fill(&[&split])?;
+        let regions = Recipe::regions(self.folder, &split, self.encoders).open()?;
+        let words = self.words(&split).map(|recipe| recipe.open()).transpose()?;
+        let examples = Examples::new(split.split, text, regions).with_max_objects(self.max_objects);
+        Ok(match (words, self.encoders.words.clone()) {
+            (Some(store), _) => examples.with_word_features(store),
+            (None, Some((_, encoder))) => examples
+                .with_word_encoder(encoder.width(), move |candidates| {
+                    word_rows(&encoder, candidates)
+                }),
+            (None, None) => examples,
         })
     }
 
-    /// Examples whose word features, if the model has any, the caller computes.
-    pub fn without_words(
-        &self,
-        split: CheckedSplit,
-        text: Arc<TextEncoding>,
-        settings: &Settings,
-    ) -> Result<Examples> {
-        let regions = self.regions(&split)?;
-        Ok(Examples::new(split.split, text, regions).with_max_objects(settings.objects.max_objects))
+    fn recipes(&self, split: &'a CheckedSplit) -> impl Iterator<Item = Recipe<'a>> {
+        [Recipe::regions(self.folder, split, self.encoders)].into_iter().chain(self.words(split))
     }
 
-    fn regions(&self, CheckedSplit { split, images }: &CheckedSplit) -> Result<FeatureStore> {
-        let (id, encoder) = &self.encoders.regions;
-        let manifest = Manifest::new(
-            "regions",
-            split.image_count(),
-            Examples::region_store_width(encoder.width()),
-        )
-        .with_encoder(&id.name, &id.fingerprint)
-        .with_data(images);
-        self.open_filled(&manifest, split, "images", IMAGES_PER_PASS, |range| {
-            let images = range
-                .into_par_iter()
-                .map(|image| split.load_image(image))
-                .collect::<Result<Vec<_>, _>>()?;
-            Ok(images
-                .iter()
-                .zip(encoder.encode(&images))
-                .map(|(image, rows)| region_entry(image, &rows))
-                .collect())
-        })
-    }
-
-    fn words(&self, split: &Split) -> Result<Option<FeatureStore>> {
-        let Some((id, encoder)) = &self.encoders.words else { return Ok(None) };
-        let labels = split.labels()?;
-        let manifest = Manifest::new("words", 2 * labels.len(), encoder.width())
-            .with_encoder(&id.name, &id.fingerprint)
-            .with_data(&split.text_fingerprint());
-        let task =
-            |entry: usize| [Task::Answer, Task::Rationale(labels[entry / 2].answer)][entry % 2];
-        let store = self.open_filled(&manifest, split, "tasks", WORD_ENTRIES_PER_PASS, |range| {
-            let asked: Vec<_> = range.map(|entry| (entry / 2, task(entry))).collect();
-            Ok(encoders::word_entries(encoder, split, &asked))
-        });
-        store.map(Some)
-    }
-
-    fn open_filled(
-        &self,
-        manifest: &Manifest,
-        split: &Split,
-        unit: &'static str,
-        per_pass: usize,
-        compute: impl Fn(Range<usize>) -> Result<Vec<Vec<f16>>>,
-    ) -> Result<FeatureStore> {
-        let folder = self.folder.join(manifest.folder_name());
-        let missing = FeatureStore::missing_entries(&folder, manifest)?;
-        if missing > 0 {
-            let progress =
-                Progress::new(format!("{} of {}", manifest.content, split.name()), missing, unit);
-            FeatureStore::fill(&folder, manifest, |shard| {
-                let mut entries = Vec::new();
-                for start in shard.clone().step_by(per_pass) {
-                    let pass = start..shard.end.min(start + per_pass);
-                    entries.extend(compute(pass.clone())?);
-                    progress.advance(pass.len());
-                }
-                anyhow::Ok(entries)
-            })?;
-            progress.finish();
-        }
-        Ok(FeatureStore::open(&folder, manifest)?)
+    fn words(&self, split: &'a CheckedSplit) -> Option<Recipe<'a>> {
+        self.stores_words.then(|| Recipe::words(self.folder, split, self.encoders))?
     }
 }

@@ -12,8 +12,14 @@ use crate::Settings;
 use crate::settings::ScheduleKind;
 
 /// Settings that a resumed run may change: its length, and how it fits the machine.
-const FREE_ON_RESUME: [&str; 4] =
-    ["train.epochs", "train.patience", "train.micro_batch", "train.micro_tokens"];
+const FREE_ON_RESUME: [&str; 6] = [
+    "train.epochs",
+    "train.patience",
+    "train.micro_batch",
+    "train.micro_tokens",
+    "train.precision",
+    "text.store_features",
+];
 
 /// A run that this process alone may write.
 pub struct Claim {

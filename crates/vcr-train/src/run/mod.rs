@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
-use vcr_data::Vocabulary;
 use vcr_data::batch::InputShape;
 use vcr_data::files::write_atomically;
+use vcr_data::{Split, Vocabulary};
 
 use crate::features::EncoderId;
 use crate::{Scores, Settings};
@@ -58,6 +58,17 @@ pub struct Source {
     pub features: PathBuf,
 }
 
+impl Source {
+    pub(crate) fn read(&self) -> Result<Split> {
+        ensure!(
+            self.data.is_dir(),
+            "there is no dataset at {}; say where it is with --data",
+            self.data.display()
+        );
+        Ok(Split::read(&self.data, &self.split)?)
+    }
+}
+
 impl Run {
     /// Opens a run folder.
     pub fn open(folder: impl Into<PathBuf>) -> Result<Self> {
@@ -95,22 +106,21 @@ impl Run {
 
     /// The validation scores of the best epoch, as training recorded them.
     pub fn validation_scores(&self) -> Result<Scores> {
+        (self.validation_history()?.into_iter())
+            .reduce(|best, next| if next.merit() > best.merit() { next } else { best })
+            .with_context(|| format!("{}: no epoch has finished", self.folder.display()))
+    }
+
+    /// The validation scores after each epoch.
+    pub fn validation_history(&self) -> Result<Vec<Scores>> {
         #[derive(Deserialize)]
         struct Epoch {
             val: Scores,
         }
         let path = self.folder.join(METRICS);
-        let best = || {
-            let epochs = std::fs::read_to_string(&path)?
-                .lines()
-                .map(serde_json::from_str)
-                .collect::<Result<Vec<Epoch>, _>>()?;
-            let scores = epochs.into_iter().map(|epoch| epoch.val);
-            scores
-                .reduce(|best, next| if next.merit() > best.merit() { next } else { best })
-                .context("no epoch has finished")
-        };
-        best().with_context(|| path.display().to_string())
+        let epoch = |line: &str| Ok(serde_json::from_str::<Epoch>(line)?.val);
+        let read = || -> Result<_> { std::fs::read_to_string(&path)?.lines().map(epoch).collect() };
+        read().with_context(|| path.display().to_string())
     }
 
     pub(crate) fn vocabulary(&self) -> Result<Vocabulary> {

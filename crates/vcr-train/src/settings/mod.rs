@@ -4,9 +4,10 @@ mod limits;
 mod resolve;
 
 use align_losses::Gain;
+pub(crate) use resolve::leaves;
 pub use resolve::preset_names;
 use serde::{Deserialize, Serialize};
-use vcr_models::ModelConfig;
+use vcr_models::{ModelConfig, Precision};
 
 /// The version of the run folder, whose `config.toml` these settings are.
 pub(crate) const FORMAT_VERSION: u32 = 1;
@@ -84,6 +85,8 @@ section! {
         model: String = String::new(),
         /// Starts the transformer's text side from that BERT.
         pretrained_weights: bool = false,
+        /// Keeps frozen word features on disk; otherwise they are computed for each batch.
+        store_features: bool = true,
         /// A longer candidate loses word pieces from the front of its longer side.
         max_pieces: usize = 128,
     }
@@ -169,6 +172,8 @@ section! {
         micro_batch: usize = 0,
         /// The most tokens and objects per forward pass, padding included; 0 for no limit.
         micro_tokens: usize = 0,
+        /// The numbers that training multiplies matrices in.
+        precision: Precision = Precision::F32,
         /// One network for both tasks, or one each.
         share_networks: bool = true,
         /// Stops after this many epochs without a better validation score; 0 never stops early.

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use toml::{Table, Value};
 
-use super::{FORMAT_VERSION, Settings};
+use super::{FORMAT_VERSION, ObjectSettings, Settings, TextInput};
 
 const PRESETS: [(&str, &str); 4] = [
     ("scenes-vanilla", include_str!("../../presets/scenes-vanilla.toml")),
@@ -72,7 +72,7 @@ impl Settings {
         self.with_value(key, parsed.unwrap_or_else(|| value.into()))
     }
 
-    fn with_value(self, key: &str, value: Value) -> Result<Self> {
+    pub(crate) fn with_value(self, key: &str, value: Value) -> Result<Self> {
         let mut table = Table::try_from(&self)?;
         let (section, name) = key.split_once('.').unwrap_or(("", key));
         let Some(slot) = table.get_mut(section).and_then(|section| section.get_mut(name)) else {
@@ -93,6 +93,17 @@ impl Settings {
             .map_err(|error: toml::de::Error| anyhow!("setting `{key}`: {}", error.message()))
     }
 
+    /// A run must find a local encoder again from any working directory.
+    pub(crate) fn with_absolute_folders(mut self) -> Result<Self> {
+        let Self { objects, text, .. } = &mut self;
+        let resnet = (objects.encoder != ObjectSettings::PIXELS).then_some(&mut objects.encoder);
+        let bert = (text.input != TextInput::Learnt).then_some(&mut text.model);
+        for name in resnet.into_iter().chain(bert).filter(|name| Path::new(name).is_dir()) {
+            *name = std::path::absolute(&name)?.display().to_string();
+        }
+        Ok(self)
+    }
+
     /// Each setting that differs, with its value here and in `other`.
     pub(crate) fn differences(&self, other: &Self) -> Result<Vec<(String, Value, Value)>> {
         let theirs: Table = leaves(Table::try_from(other)?).into_iter().collect();
@@ -105,7 +116,7 @@ impl Settings {
 }
 
 /// Every value with its dotted key.
-fn leaves(table: Table) -> Vec<(String, Value)> {
+pub(crate) fn leaves(table: Table) -> Vec<(String, Value)> {
     (table.into_iter())
         .flat_map(|(key, value)| match value {
             Value::Table(inner) => leaves(inner)

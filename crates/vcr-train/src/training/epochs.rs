@@ -1,12 +1,10 @@
 //! The training loop.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
-use burn::module::{AutodiffModule, ParamId};
-use burn::optim::{GradientsAccumulator, GradientsParams};
-use burn::prelude::*;
+use anyhow::{Context, Result};
+use burn::module::AutodiffModule;
 use burn::tensor::backend::AutodiffBackend;
 use rand::SeedableRng;
 use rand::rngs::ChaCha8Rng;
@@ -14,26 +12,20 @@ use rand::seq::SliceRandom;
 use serde::{Deserialize, Serialize};
 use vcr_models::Backbone;
 
-use super::derived_seed;
-use super::objective::{Objective, Tally};
-use super::optimizer::Optimizer;
+use super::ledger::Ledger;
+use super::objective::Tally;
 use super::state::State;
+use super::{Learner, Pace, derived_seed};
+use crate::ahead::ahead;
 use crate::inference::Questions;
-use crate::networks::Networks;
 use crate::progress::Progress;
 use crate::run::Checkpoint;
 use crate::{Run, Scores};
 
-/// A run stops after this many steps in a row without a finite gradient.
-const MAX_SKIPPED_IN_A_ROW: usize = 10;
-
 pub struct Trainer<'a, B: AutodiffBackend, M> {
     run: &'a Run,
-    networks: Networks<M>,
-    objective: Objective<B>,
-    optimizer: Optimizer<B>,
+    learner: Learner<B, M>,
     state: State,
-    device: &'a B::Device,
 }
 
 /// A line of `metrics.jsonl`.
@@ -60,15 +52,8 @@ impl<'a, B: AutodiffBackend, M> Trainer<'a, B, M>
 where
     M: Backbone<B> + AutodiffModule<B, InnerModule: Backbone<B::InnerBackend>>,
 {
-    pub fn new(
-        run: &'a Run,
-        networks: Networks<M>,
-        names: HashMap<ParamId, String>,
-        objective: Objective<B>,
-        device: &'a B::Device,
-    ) -> Self {
-        let optimizer = Optimizer::new(&run.settings().optimizer, names);
-        Self { run, networks, objective, optimizer, state: State::default(), device }
+    pub fn new(run: &'a Run, learner: Learner<B, M>) -> Self {
+        Self { run, learner, state: State::default() }
     }
 
     pub fn fit(mut self, train: &Questions, val: &Questions) -> Result<()> {
@@ -86,8 +71,8 @@ where
                 "trying the largest micro-batch, {} questions; if memory runs out, lower `train.micro_tokens`",
                 longest.len()
             );
-            let (gradients, _) = self.gradients(train, &longest, settings.align.lambda)?;
-            Optimizer::norm(&self.networks.0, &gradients);
+            let pace = Pace { lambda: settings.align.lambda, ..Pace::default() };
+            self.learner.rehearse(train.host_batch(&longest)?, pace)?;
         }
         while is_unfinished(&self.state) {
             let metrics = self.epoch(train, val)?;
@@ -112,97 +97,61 @@ where
             "order",
             self.state.epoch,
         )));
-        let steps = order.len().div_ceil(settings.train.batch);
-        let progress = Progress::new(
-            format!("epoch {}/{}", self.state.epoch + 1, settings.train.epochs),
-            order.len(),
-            "questions",
-        );
+        let updates: Vec<_> = (order.chunks(settings.train.batch))
+            .map(|questions| train.grouping.micro_batches(questions, self.learner.replicas()))
+            .collect();
+        let label = format!("epoch {}/{}", self.state.epoch + 1, settings.train.epochs);
+        let progress = Progress::new(label, order.len(), "questions");
 
-        let (mut sums, mut counted) = (Tensor::zeros([Tally::TERMS], self.device), 0);
-        let (mut learning_rate, mut lambda, mut skipped_steps) = (0.0, 0.0, 0);
-        for questions in order.chunks(settings.train.batch) {
-            (learning_rate, lambda) =
-                (self.state.learning_rate(settings, steps), self.state.lambda(settings, steps));
-            let (gradients, terms) = self.gradients(train, questions, lambda)?;
-            let norm = Optimizer::norm(&self.networks.0, &gradients);
-            if norm.is_finite() {
-                self.networks.0 = self.optimizer.step(
-                    std::mem::take(&mut self.networks.0),
-                    gradients,
-                    norm,
-                    learning_rate,
-                );
-                (sums, counted) =
-                    (sums + terms * questions.len() as f64, counted + questions.len());
-                self.state.skipped_in_a_row = 0;
-            } else {
-                skipped_steps += 1;
-                self.state.skipped_in_a_row += 1;
-                ensure!(
-                    self.state.skipped_in_a_row < MAX_SKIPPED_IN_A_ROW && skipped_steps < steps,
-                    "the gradient was not finite for {} steps in a row, so training has stopped; any checkpoint is intact. Try a lower `optimizer.learning_rate`",
-                    self.state.skipped_in_a_row
-                );
-            }
-            self.state.step += 1;
-            progress.advance(questions.len());
-        }
+        let mut ledger = Ledger::new(updates.len(), self.state.skipped_in_a_row);
+        let mut pace = Pace::default();
+        ahead::<B, _, _, _>(
+            &updates,
+            |groups| train.host_batches(groups),
+            |batches| {
+                for (batches, questions) in batches.zip(order.chunks(settings.train.batch)) {
+                    pace = Pace {
+                        learning_rate: self.state.learning_rate(settings, updates.len()),
+                        lambda: self.state.lambda(settings, updates.len()),
+                        dropout_seed: derived_seed(settings.train.seed, "dropout", self.state.step),
+                    };
+                    ledger.enter(self.learner.step(batches?, pace)?, questions.len())?;
+                    self.state.step += 1;
+                    progress.advance(questions.len());
+                }
+                anyhow::Ok(())
+            },
+        )?;
+        let train = ledger.tally()?;
         drop(progress);
 
-        let val = val.evaluate(&self.networks.valid(), self.device)?;
+        let val = val.evaluate(&self.learner.networks.valid(), self.learner.device())?.scores;
+        self.state.skipped_in_a_row = ledger.skipped_in_a_row;
         self.state.end_epoch(&val, &settings.schedule);
-        let (State { epoch, step, .. }, train) =
-            (self.state.clone(), Tally::new(sums / counted as f64));
         Ok(Metrics {
-            epoch,
-            step,
+            epoch: self.state.epoch,
+            step: self.state.step,
             seconds: started.elapsed().as_secs_f64(),
-            learning_rate,
-            lambda,
-            skipped_steps,
+            learning_rate: pace.learning_rate,
+            lambda: pace.lambda,
+            skipped_steps: ledger.skipped,
             train,
             val,
         })
     }
 
-    /// The gradient of the mean loss of `questions`, accumulated over micro-batches, and the
-    /// terms of their [`Tally`].
-    fn gradients(
-        &self,
-        train: &Questions,
-        questions: &[usize],
-        lambda: f64,
-    ) -> Result<(GradientsParams, Tensor<B::InnerBackend, 1>)> {
-        let step_seed = derived_seed(self.run.settings().train.seed, "dropout", self.state.step);
-        let mut accumulator = GradientsAccumulator::new();
-        let mut tally = Tensor::zeros([Tally::TERMS], self.device);
-        for (index, micro_batch) in train.grouping.micro_batches(questions).iter().enumerate() {
-            B::seed(self.device, derived_seed(step_seed, "micro-batch", index));
-            let batch = train.examples.batch::<B>(micro_batch, self.device)?;
-            let (loss, terms) =
-                self.objective.forward(self.networks.forward(&batch), &batch, lambda)?;
-            let share = micro_batch.len() as f64 / questions.len() as f64;
-            accumulator.accumulate(
-                &self.networks.0,
-                GradientsParams::from_grads((loss * share).backward(), &self.networks.0),
-            );
-            tally = tally + terms.inner() * share;
-        }
-        Ok((accumulator.grads(), tally))
-    }
-
     /// One file holds all that resuming needs, so a kill can never leave it inconsistent.
     fn save(&self) -> Result<()> {
-        let mut tensors = self.networks.weights()?;
-        let saved = Saved { updates: self.optimizer.store(&mut tensors), run: self.state.clone() };
+        let mut tensors = self.learner.networks.weights()?;
+        let saved =
+            Saved { updates: self.learner.optimizer.store(&mut tensors), run: self.state.clone() };
         Checkpoint { tensors, state: serde_json::to_value(saved)? }.write(&self.run.latest())?;
         self.save_if_best()
     }
 
     fn save_if_best(&self) -> Result<()> {
         if self.state.best_epoch == self.state.epoch {
-            Checkpoint { tensors: self.networks.weights()?, state: Default::default() }
+            Checkpoint { tensors: self.learner.networks.weights()?, state: Default::default() }
                 .write(&self.run.best())?;
         }
         Ok(())
@@ -213,8 +162,9 @@ where
             let saved: Saved =
                 serde_json::from_value(state).context("it holds no state to resume from")?;
             self.state = saved.run;
-            self.optimizer.restore(&mut tensors, saved.updates, self.device)?;
-            self.networks.load(tensors)
+            let device = self.learner.device().clone();
+            self.learner.optimizer.restore(&mut tensors, saved.updates, &device)?;
+            self.learner.networks.load(tensors)
         })?;
         // The last process may have been killed between the two files.
         self.save_if_best()

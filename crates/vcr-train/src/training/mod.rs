@@ -1,11 +1,14 @@
 //! Joint training of both tasks.
 
 mod epochs;
+mod learner;
+mod ledger;
 mod objective;
 mod optimizer;
+mod replicas;
 mod state;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use align_losses::Similarity;
 use anyhow::Result;
@@ -17,14 +20,13 @@ use vcr_data::files::Fingerprint;
 use vcr_models::{Backbone, Model, ModelConfig};
 
 use crate::features::{BERT_FILES, CheckedSplit, Encoders, Features, text_encoding, vocabulary};
-use crate::grouping::Grouping;
 use crate::inference::Questions;
 use crate::networks::Networks;
 use crate::run::{Claim, Inputs, check_claim};
-use crate::settings::{ObjectSettings, TextInput};
 use crate::{Run, Settings, hub};
 use epochs::Trainer;
-use objective::Objective;
+pub(crate) use learner::{Learner, Pace};
+pub(crate) use objective::Objective;
 
 /// A training run that is about to start. It prepares any missing features first.
 pub struct Training<B: AutodiffBackend> {
@@ -34,7 +36,8 @@ pub struct Training<B: AutodiffBackend> {
     settings: Settings,
     resume: bool,
     similarity: Option<Box<dyn Similarity<B>>>,
-    device: B::Device,
+    /// The first holds the networks and the optimiser.
+    devices: Vec<B::Device>,
 }
 
 impl<B: AutodiffBackend> Training<B> {
@@ -52,7 +55,7 @@ impl<B: AutodiffBackend> Training<B> {
             settings,
             resume: false,
             similarity: None,
-            device: device.clone(),
+            devices: vec![device.clone()],
         }
     }
 
@@ -66,6 +69,12 @@ impl<B: AutodiffBackend> Training<B> {
         Self { resume, ..self }
     }
 
+    /// Shares each update with further devices. The effective batch stays the same.
+    pub fn with_replicas(mut self, devices: &[B::Device]) -> Self {
+        self.devices.extend_from_slice(devices);
+        self
+    }
+
     /// Aligns with a similarity of your own, in place of `align.similarity`.
     pub fn with_similarity(self, similarity: impl Similarity<B> + 'static) -> Self {
         Self { similarity: Some(Box::new(similarity)), ..self }
@@ -73,7 +82,8 @@ impl<B: AutodiffBackend> Training<B> {
 
     /// Trains the backbone that the settings describe.
     pub fn run(self) -> Result<Run> {
-        let (Settings { model, text, .. }, device) = (self.settings.clone(), self.device.clone());
+        let (Settings { model, text, .. }, device) =
+            (self.settings.clone(), self.devices[0].clone());
         self.train(false, |shape| match &model {
             ModelConfig::Uniter(config) if text.pretrained_weights => Ok(Model::Uniter(
                 config.init_from_bert(&hub::locate(&text.model, &BERT_FILES)?, shape, &device)?,
@@ -98,9 +108,11 @@ impl<B: AutodiffBackend> Training<B> {
     where
         M: Backbone<B> + AutodiffModule<B, InnerModule: Backbone<B::InnerBackend>>,
     {
-        let Self { data, out, features, settings, resume, similarity, device } = self;
+        let Self { data, out, features, settings, resume, similarity, devices } = self;
+        let device = &devices[0];
         settings.validate()?;
-        let settings = with_absolute_folders(settings)?;
+        crate::backend::check_precision::<B>(settings.train.precision, device)?;
+        let settings = settings.with_absolute_folders()?;
         check_claim(&out, &settings, resume)?;
 
         let (train, val) = (Split::read(&data, "train")?, Split::read(&data, "val")?);
@@ -109,25 +121,24 @@ impl<B: AutodiffBackend> Training<B> {
             (CheckedSplit::new(train, &features)?, CheckedSplit::new(val, &features)?);
         let (train_fingerprint, val_fingerprint) = (train.fingerprint(), val.fingerprint());
         let text = text_encoding(&settings, vocabulary(&settings, &train.split)?);
-        let encoders = Encoders::<B::InnerBackend>::load(&settings, &device)?;
+        let encoders = Encoders::<B::InnerBackend>::load(&settings, device)?;
 
         // The networks come before the features, so that a wrong size is reported at once.
         let shape = text.input_shape(
             encoders.regions.1.width(),
             encoders.words.as_ref().map(|words| words.1.width()),
         );
-        B::seed(&device, derived_seed(settings.train.seed, "weights", 0));
+        B::seed(device, derived_seed(settings.train.seed, "weights", 0));
         let networks = Networks::build(settings.train.share_networks, || build(&shape))?;
-        let names = networks.names();
         describe(networks.0.num_params());
+        let custom_similarity = similarity.is_some();
+        let objective = Objective::new(&settings.align, similarity);
+        let learner = Learner::new(networks, objective, &settings, &devices)?;
 
+        let stores = Features::new(&features, &encoders, &settings);
+        stores.fill(&[&train, &val])?;
         let questions = |split| {
-            let examples = Features { folder: &features, encoders: &encoders }.labelled(
-                split,
-                text.clone(),
-                &settings,
-            )?;
-            anyhow::Ok(Questions { grouping: Grouping::new(&examples, &settings.train), examples })
+            anyhow::Ok(Questions::new::<B>(stores.examples(split, text.clone())?, &settings.train))
         };
         let (train, val) = (questions(train)?, questions(val)?);
         let inputs = Inputs {
@@ -138,13 +149,12 @@ impl<B: AutodiffBackend> Training<B> {
             encoders: encoders.ids(),
             shape,
             custom_backbone,
-            custom_similarity: similarity.is_some(),
+            custom_similarity,
         };
         drop(encoders);
 
-        let objective = Objective::new(&settings.align, similarity);
         let claim = Claim::take(&out, settings, inputs, text.vocabulary(), resume)?;
-        Trainer::new(&claim.run, networks, names, objective, &device).fit(&train, &val)?;
+        Trainer::new(&claim.run, learner).fit(&train, &val)?;
         Ok(claim.run)
     }
 }
@@ -152,17 +162,6 @@ impl<B: AutodiffBackend> Training<B> {
 /// A separate stream of randomness for each use, so that resuming needs no generator's state.
 fn derived_seed(seed: u64, purpose: &str, index: usize) -> u64 {
     Fingerprint::default().add_number(seed).add(purpose).add_number(index as u64).number()
-}
-
-/// A run must find a local encoder again from any working directory.
-fn with_absolute_folders(mut settings: Settings) -> Result<Settings> {
-    let resnet = (settings.objects.encoder != ObjectSettings::PIXELS)
-        .then_some(&mut settings.objects.encoder);
-    let bert = (settings.text.input != TextInput::Learnt).then_some(&mut settings.text.model);
-    for name in resnet.into_iter().chain(bert).filter(|name| Path::new(name).is_dir()) {
-        *name = std::path::absolute(&name)?.display().to_string();
-    }
-    Ok(settings)
 }
 
 fn describe(parameters: usize) {

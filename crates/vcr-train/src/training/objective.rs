@@ -32,16 +32,9 @@ impl Tally {
     pub const TERMS: usize = 6;
 
     /// `terms` is a mean of what [`Objective::forward`] returns.
-    pub fn new<B: Backend>(terms: Tensor<B, 1>) -> Self {
-        let t: Vec<f64> = terms.into_data().iter().collect();
-        Self {
-            loss: t[0],
-            answer_loss: t[1],
-            rationale_loss: t[2],
-            align_loss: t[3],
-            q_a: t[4],
-            qa_r: t[5],
-        }
+    pub fn new(terms: [f64; Self::TERMS]) -> Self {
+        let [loss, answer_loss, rationale_loss, align_loss, q_a, qa_r] = terms;
+        Self { loss, answer_loss, rationale_loss, align_loss, q_a, qa_r }
     }
 }
 

@@ -33,24 +33,31 @@ impl<B: AutodiffBackend> Optimizer<B> {
         Self { settings: settings.clone(), names, moments: BTreeMap::new() }
     }
 
-    /// The norm of all gradients together.
-    pub fn norm(module: &impl Module<B>, gradients: &GradientsParams) -> f64 {
+    /// The norm of all gradients together, `[1]`.
+    pub fn norm(
+        module: &impl Module<B>,
+        gradients: &GradientsParams,
+    ) -> Tensor<B::InnerBackend, 1> {
         let mut visitor = SquaredNorms::<B> { gradients, sums: Vec::new(), backend: PhantomData };
         module.visit(&mut visitor);
-        Tensor::cat(visitor.sums, 0).into_data().iter::<f64>().sum::<f64>().sqrt()
+        Tensor::cat(visitor.sums, 0).sum().sqrt()
     }
 
-    /// Updates `module`, given its gradients and their [`norm`](Self::norm).
+    /// Updates `module`, given its gradients and their [`norm`](Self::norm). If that is not
+    /// finite, weights and moments stay as they are. The device decides, so nothing is read back.
     pub fn step<M: Module<B>>(
         &mut self,
         module: M,
         gradients: GradientsParams,
-        norm: f64,
+        norm: Tensor<B::InnerBackend, 1>,
         rate: f64,
     ) -> M {
-        let limit = self.settings.clip_norm;
-        let scale = if limit > 0.0 && norm > limit { limit / norm } else { 1.0 };
-        module.map(&mut Step { optimizer: self, gradients, scale, rate })
+        let is_skipped = norm.clone().is_finite().bool_not();
+        let scale = match self.settings.clip_norm {
+            0.0 => norm.ones_like(),
+            limit => norm.clamp_min(limit).recip() * limit,
+        };
+        module.map(&mut Step { optimizer: self, gradients, scale, is_skipped, rate })
     }
 
     fn update(
@@ -58,6 +65,7 @@ impl<B: AutodiffBackend> Optimizer<B> {
         id: ParamId,
         values: Tensor<B::InnerBackend, 1>,
         gradient: Tensor<B::InnerBackend, 1>,
+        is_skipped: Tensor<B::InnerBackend, 1, Bool>,
         rate: f64,
         is_matrix: bool,
     ) -> Tensor<B::InnerBackend, 1> {
@@ -66,6 +74,10 @@ impl<B: AutodiffBackend> Optimizer<B> {
             [beta1, beta2, epsilon, weight_decay].map(|value| value as f32);
         let name = &self.names[&id];
         let moments = self.moments.remove(name);
+        let (old_values, is_skipped) = (values.clone(), is_skipped.expand(values.shape()));
+        let old = (moments.clone()).unwrap_or_else(|| {
+            AdaptiveMomentumState::new(0, values.zeros_like(), values.zeros_like())
+        });
         let (values, moments) = match kind {
             OptimizerKind::Adam => {
                 let config =
@@ -86,8 +98,13 @@ impl<B: AutodiffBackend> Optimizer<B> {
                 (values, state.map(|state| state.momentum))
             }
         };
-        self.moments.extend(moments.map(|moments| (name.clone(), moments)));
-        values
+        let unless_skipped = |new: Tensor<_, 1>, old| new.mask_where(is_skipped.clone(), old);
+        if let Some(new) = moments {
+            let first = unless_skipped(new.moment_1, old.moment_1);
+            let second = unless_skipped(new.moment_2, old.moment_2);
+            self.moments.insert(name.clone(), AdaptiveMomentumState::new(new.time, first, second));
+        }
+        unless_skipped(values, old_values)
     }
 
     /// Adds the moments to `tensors`, and returns how often each parameter has been updated.
@@ -140,7 +157,8 @@ impl<B: AutodiffBackend> ModuleVisitor<B> for SquaredNorms<'_, B> {
 struct Step<'a, B: AutodiffBackend> {
     optimizer: &'a mut Optimizer<B>,
     gradients: GradientsParams,
-    scale: f64,
+    scale: Tensor<B::InnerBackend, 1>,
+    is_skipped: Tensor<B::InnerBackend, 1, Bool>,
     rate: f64,
 }
 
@@ -155,7 +173,8 @@ impl<B: AutodiffBackend> ModuleMapper<B> for Step<'_, B> {
         let values = self.optimizer.update(
             id,
             values.inner().reshape(flat),
-            gradient.reshape(flat) * self.scale,
+            gradient.reshape(flat) * self.scale.clone(),
+            self.is_skipped.clone(),
             self.rate,
             D > 1,
         );
@@ -174,31 +193,35 @@ mod tests {
     use super::*;
     use crate::backend::Cpu;
 
-    /// A layer of ones, stepped once with the gradients 3 and 4.
-    fn stepped(settings: OptimizerSettings) -> ([f32; 2], f64, Tensors) {
+    /// A layer of ones, stepped once with the gradients `first` and 4.
+    fn stepped(first: f32, settings: OptimizerSettings) -> ([f32; 2], f32, Tensors) {
         let device = Default::default();
         let layer = Linear::<Cpu> {
             weight: Param::from_data([[1.0]], &device),
             bias: Some(Param::from_data([1.0], &device)),
         };
         let bias = layer.bias.clone().unwrap();
-        let loss = layer.weight.val().sum() * 3.0 + bias.val() * 4.0;
+        let loss = layer.weight.val().sum() * first + bias.val() * 4.0;
         let gradients = GradientsParams::from_grads(loss.backward(), &layer);
         let norm = Optimizer::norm(&layer, &gradients);
         let mut optimizer = Optimizer::new(
             &settings,
             [(layer.weight.id, "weight".into()), (bias.id, "bias".into())].into(),
         );
-        let layer = optimizer.step(layer, gradients, norm, 0.1);
+        let layer = optimizer.step(layer, gradients, norm.clone(), 0.1);
         let mut moments = Tensors::new();
         optimizer.store(&mut moments);
-        ([layer.weight.val().into_scalar(), layer.bias.unwrap().val().into_scalar()], norm, moments)
+        (
+            [layer.weight.val().into_scalar(), layer.bias.unwrap().val().into_scalar()],
+            norm.into_scalar(),
+            moments,
+        )
     }
 
     #[test]
     fn clips_by_the_norm_of_all_gradients_together() {
         let (_, norm, moments) =
-            stepped(OptimizerSettings { clip_norm: 1.0, beta1: 0.0, ..Default::default() });
+            stepped(3.0, OptimizerSettings { clip_norm: 1.0, beta1: 0.0, ..Default::default() });
         assert_eq!(norm, 5.0);
         for (name, clipped) in [("weight", 0.6), ("bias", 0.8)] {
             let found = moments[&format!("{FIRST_MOMENT}{name}")].to_vec::<f32>().unwrap()[0];
@@ -207,12 +230,24 @@ mod tests {
     }
 
     #[test]
+    fn a_gradient_that_is_not_finite_changes_nothing() {
+        for gradient in [f32::NAN, f32::INFINITY] {
+            let (weights, _, moments) = stepped(gradient, OptimizerSettings::default());
+            assert_eq!(weights, [1.0; 2]);
+            assert!(moments.values().all(|moment| moment.to_vec::<f32>().unwrap() == [0.0]));
+        }
+    }
+
+    #[test]
     fn adamw_decays_matrices_and_spares_biases() {
-        let ([weight, bias], ..) = stepped(OptimizerSettings {
-            kind: OptimizerKind::AdamW,
-            weight_decay: 0.5,
-            ..Default::default()
-        });
+        let ([weight, bias], ..) = stepped(
+            3.0,
+            OptimizerSettings {
+                kind: OptimizerKind::AdamW,
+                weight_decay: 0.5,
+                ..Default::default()
+            },
+        );
         assert!((weight - 0.85).abs() < 1e-5 && (bias - 0.9).abs() < 1e-5, "{weight} {bias}");
     }
 }

@@ -21,8 +21,9 @@ struct Gradients<'a>(&'a GradientsParams, Vec<Vec<f64>>);
 
 impl<B: AutodiffBackend> ModuleVisitor<B> for Gradients<'_> {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<B, D>>) {
-        let gradient = self.0.get::<B::InnerBackend, D>(param.id).unwrap();
-        self.1.push(gradient.into_data().iter().collect());
+        // The last layer's key bias is never used: a softmax does not see it.
+        let gradient = self.0.get::<B::InnerBackend, D>(param.id);
+        self.1.push(gradient.map_or_else(Vec::new, |values| values.into_data().iter().collect()));
     }
 }
 

@@ -1,0 +1,338 @@
+//! Multi-head self-attention on packed sequences, without padding or stored weights.
+//!
+//! A head's scores are kept as `[keys, queries]`. The softmax then runs down the columns, and no
+//! loop has to sum across SIMD lanes.
+
+use super::Reverse;
+use super::math::{Mask, exp};
+use super::matrix::{Matrix, in_parallel};
+
+const LANES: usize = 8;
+/// Rows of a product that are summed together, in registers.
+const ROWS: usize = 4;
+
+/// `inputs` are the queries, keys and values. Rows past the last sequence give 0.
+pub fn attention(
+    inputs: [Matrix; 3],
+    lengths: Vec<usize>,
+    heads: usize,
+    mask: Option<Mask>,
+) -> (Matrix, Reverse<3>) {
+    let layer = Layer { inputs, lengths, heads, mask };
+    let [output] = layer.for_each_head(
+        #[inline(always)]
+        |head, scratch, [output]| head.forward(scratch, output),
+    );
+    let reverse = move |gradient: Matrix, _| {
+        let gradients = layer.for_each_head(
+            #[inline(always)]
+            |head, scratch, outputs| head.backward(&gradient, scratch, outputs),
+        );
+        gradients.map(Some)
+    };
+    (output, Box::new(reverse))
+}
+
+struct Layer {
+    inputs: [Matrix; 3],
+    lengths: Vec<usize>,
+    heads: usize,
+    mask: Option<Mask>,
+}
+
+impl Layer {
+    /// `work` gets each output from the head's first value on.
+    fn for_each_head<const N: usize>(
+        &self,
+        work: impl Fn(Head, &mut Scratch, [&mut [f32]; N]) + Sync,
+    ) -> [Matrix; N] {
+        let (tokens, stride) = (self.inputs[0].rows(), self.inputs[0].columns());
+        let mut outputs = std::array::from_fn(|_| Matrix::zeros(tokens, stride));
+        let (mut rest, mut start) = (outputs.each_mut().map(Matrix::values_mut), 0);
+        let sequences = self.lengths.iter().map(|&length| {
+            let own = rest.each_mut().map(|rest| rest.split_off_mut(..length * stride));
+            start += length;
+            (start - length, length, own.map(|own| own.expect("the lengths fit the tokens")))
+        });
+        in_parallel(
+            sequences.collect(),
+            #[inline(always)]
+            |(start, length, mut outputs)| {
+                let (mut scratch, width) = (Scratch::default(), stride / self.heads);
+                for number in 0..self.heads {
+                    let mask = self.mask.map(|mask| mask.part(start * self.heads + number));
+                    let offset = start * stride + number * width;
+                    let head = Head { inputs: &self.inputs, offset, length, width, stride, mask };
+                    work(head, &mut scratch, outputs.each_mut().map(|o| &mut o[number * width..]));
+                }
+            },
+        );
+        outputs
+    }
+}
+
+#[derive(Default)]
+struct Scratch {
+    factor: Tile,
+    weights: Tile,
+    scores: Tile,
+    result: Tile,
+}
+
+/// One head of one sequence.
+#[derive(Clone, Copy)]
+struct Head<'a> {
+    inputs: &'a [Matrix; 3],
+    offset: usize,
+    length: usize,
+    width: usize,
+    stride: usize,
+    mask: Option<Mask>,
+}
+
+impl<'a> Head<'a> {
+    /// This head's `[length, width]` part of a matrix.
+    fn part(self, matrix: &'a Matrix) -> Strided<'a> {
+        let values = &matrix.values()[self.offset..];
+        Strided { values, shape: [self.length, self.width], strides: [self.stride, 1] }
+    }
+
+    fn scale(self) -> f32 {
+        (self.width as f32).sqrt().recip()
+    }
+
+    #[inline(always)]
+    fn weigh(self, Scratch { factor, weights, .. }: &mut Scratch) {
+        factor.load(self.part(&self.inputs[0]).transposed(), self.scale());
+        weights.multiply(self.part(&self.inputs[1]), factor);
+        weights.softmax_columns();
+    }
+
+    #[inline(always)]
+    fn drop_out(self, tile: &mut Tile) {
+        if let Some(mask) = self.mask {
+            mask.apply(0, tile.values.as_flattened_mut());
+        }
+    }
+
+    #[inline(always)]
+    fn store(self, from: Strided, scale: f32, output: &mut [f32]) {
+        for token in 0..self.length {
+            for (at, output) in output[token * self.stride..][..self.width].iter_mut().enumerate() {
+                *output = from.at(token, at) * scale;
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn forward(self, scratch: &mut Scratch, output: &mut [f32]) {
+        self.weigh(scratch);
+        let Scratch { weights, result, .. } = scratch;
+        self.drop_out(weights);
+        result.multiply(self.part(&self.inputs[2]).transposed(), weights);
+        self.store(result.strided().transposed(), 1.0, output);
+    }
+
+    #[inline(always)]
+    fn backward(self, gradient: &'a Matrix, scratch: &mut Scratch, outputs: [&mut [f32]; 3]) {
+        self.weigh(scratch);
+        let Scratch { factor, weights, scores, result } = scratch;
+        let [queries, keys, values] = self.inputs.each_ref().map(|input| self.part(input));
+        let ([of_queries, of_keys, of_values], gradient) = (outputs, self.part(gradient));
+
+        factor.load(gradient.transposed(), 1.0);
+        scores.multiply(values, factor);
+        self.drop_out(scores);
+        scores.through_softmax(weights);
+        result.multiply(keys.transposed(), scores);
+        self.store(result.strided().transposed(), self.scale(), of_queries);
+        factor.load(queries, 1.0);
+        result.multiply(scores.strided(), factor);
+        self.store(result.strided(), self.scale(), of_keys);
+
+        self.drop_out(weights);
+        factor.load(gradient, 1.0);
+        result.multiply(weights.strided(), factor);
+        self.store(result.strided(), 1.0, of_values);
+    }
+}
+
+/// A matrix that is read one value at a time.
+#[derive(Clone, Copy)]
+struct Strided<'a> {
+    values: &'a [f32],
+    shape: [usize; 2],
+    strides: [usize; 2],
+}
+
+impl Strided<'_> {
+    #[inline(always)]
+    fn at(self, row: usize, column: usize) -> f32 {
+        self.values[row * self.strides[0] + column * self.strides[1]]
+    }
+
+    #[inline(always)]
+    fn transposed(self) -> Self {
+        let Self { values, shape: [rows, columns], strides: [down, across] } = self;
+        Self { values, shape: [columns, rows], strides: [across, down] }
+    }
+}
+
+/// A small matrix whose rows are padded to whole vectors.
+#[derive(Default)]
+struct Tile {
+    values: Vec<[f32; LANES]>,
+    shape: [usize; 2],
+}
+
+impl Tile {
+    #[inline(always)]
+    fn vectors(&self) -> usize {
+        self.shape[1].div_ceil(LANES)
+    }
+
+    #[inline(always)]
+    fn reshape(&mut self, shape: [usize; 2]) {
+        self.shape = shape;
+        self.values.resize(shape[0] * self.vectors(), [0.0; LANES]);
+    }
+
+    #[inline(always)]
+    fn strided(&self) -> Strided<'_> {
+        let strides = [self.vectors() * LANES, 1];
+        Strided { values: self.values.as_flattened(), shape: self.shape, strides }
+    }
+
+    #[inline(always)]
+    fn load(&mut self, from: Strided, scale: f32) {
+        self.values.clear();
+        self.reshape(from.shape);
+        let vectors = self.vectors();
+        for (row, values) in self.values.chunks_mut(vectors).enumerate() {
+            for (column, value) in values.as_flattened_mut()[..from.shape[1]].iter_mut().enumerate()
+            {
+                *value = from.at(row, column) * scale;
+            }
+        }
+    }
+
+    /// `self = left · right`. For matrices this small, a BLAS spends longer on setting up.
+    #[inline(always)]
+    fn multiply(&mut self, left: Strided, right: &Tile) {
+        self.reshape([left.shape[0], right.shape[1]]);
+        for row in (0..left.shape[0]).step_by(ROWS) {
+            for vector in (0..self.vectors()).step_by(3) {
+                match self.vectors() - vector {
+                    1 => self.multiply_block::<1>(left, right, row, vector),
+                    2 => self.multiply_block::<2>(left, right, row, vector),
+                    _ => self.multiply_block::<3>(left, right, row, vector),
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn multiply_block<const N: usize>(
+        &mut self,
+        left: Strided,
+        right: &Tile,
+        first_row: usize,
+        first_vector: usize,
+    ) {
+        // Rows past the end repeat the last.
+        let rows: [usize; ROWS] = std::array::from_fn(|at| (first_row + at).min(left.shape[0] - 1));
+        let (mut sums, vectors) = ([[[0.0; LANES]; N]; ROWS], self.vectors());
+        for inner in 0..left.shape[1] {
+            let factors = &right.values[inner * vectors + first_vector..][..N];
+            for row in 0..ROWS {
+                let scalar = left.at(rows[row], inner);
+                for vector in 0..N {
+                    for lane in 0..LANES {
+                        let sum = &mut sums[row][vector][lane];
+                        *sum = scalar.mul_add(factors[vector][lane], *sum);
+                    }
+                }
+            }
+        }
+        for (row, sums) in rows.into_iter().zip(sums) {
+            self.values[row * vectors + first_vector..][..N].copy_from_slice(&sums);
+        }
+    }
+
+    #[inline(always)]
+    fn softmax_columns(&mut self) {
+        /// Smaller weights would make subnormal products, which are slow.
+        const FLOOR: f32 = -40.0;
+        let width = self.vectors() * LANES;
+        let values = self.values.as_flattened_mut();
+        let mut columns = values[..width].to_vec();
+        for row in values.chunks_exact(width) {
+            for (largest, &score) in columns.iter_mut().zip(row) {
+                *largest = if score > *largest { score } else { *largest };
+            }
+        }
+        for row in values.chunks_exact_mut(width) {
+            row.iter_mut().zip(&columns).for_each(|(score, largest)| *score -= largest);
+        }
+        for score in values.iter_mut() {
+            *score = exp(if *score < FLOOR { FLOOR } else { *score });
+        }
+        columns.fill(0.0);
+        for row in values.chunks_exact(width) {
+            columns.iter_mut().zip(row).for_each(|(total, weight)| *total += weight);
+        }
+        columns.iter_mut().for_each(|total| *total = total.recip());
+        for row in values.chunks_exact_mut(width) {
+            row.iter_mut().zip(&columns).for_each(|(weight, share)| *weight *= share);
+        }
+    }
+
+    /// From the gradient of `weights` to that of the scores which they are the softmax of.
+    #[inline(always)]
+    fn through_softmax(&mut self, weights: &Tile) {
+        let vectors = self.vectors();
+        for vector in 0..vectors {
+            let mut means = [0.0; LANES];
+            for at in (vector..self.values.len()).step_by(vectors) {
+                let (gradients, weights) = (self.values[at], weights.values[at]);
+                means = std::array::from_fn(|l| gradients[l].mul_add(weights[l], means[l]));
+            }
+            for at in (vector..self.values.len()).step_by(vectors) {
+                let (gradients, weights) = (self.values[at], weights.values[at]);
+                self.values[at] = std::array::from_fn(|l| (gradients[l] - means[l]) * weights[l]);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use burn::prelude::*;
+
+    use super::super::run;
+    use super::super::testing::{Cpu, numbers};
+    use super::*;
+
+    #[test]
+    fn with_dropout_the_gradient_follows_finite_differences() {
+        let loss = |inputs: [Tensor<Cpu, 2>; 3], probability| {
+            let mask = Some(Mask::new([3, 4], probability));
+            (run(inputs, |x| attention(x, vec![9, 2], 2, mask)) * numbers([11, 6], 7)).sum()
+        };
+        let inputs = [0, 1, 2].map(|salt| numbers([11, 6], salt).require_grad());
+        let (dropped, whole) = (loss(inputs.clone(), 0.4), loss(inputs.clone(), 0.0));
+        assert!((dropped.clone() - whole).abs().into_scalar() > 0.1);
+        let gradients = dropped.backward();
+        for (at, input) in inputs.iter().enumerate() {
+            let direction = numbers([11, 6], 9);
+            let moved = |step: f32| {
+                let mut inputs = inputs.clone();
+                inputs[at] = input.clone() + direction.clone() * step;
+                loss(inputs, 0.4).into_scalar()
+            };
+            let slope = (moved(2e-3) - moved(-2e-3)) / 4e-3;
+            let found = (input.grad(&gradients).unwrap() * direction.inner()).sum().into_scalar();
+            assert!((found - slope).abs() < 0.01 * slope.abs().max(1.0), "{found} {slope}");
+        }
+    }
+}

@@ -1,0 +1,238 @@
+//! Many runs and seeds, compared.
+
+mod builtin;
+mod design;
+mod plan;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use burn::tensor::backend::AutodiffBackend;
+use vcr_data::files::Fingerprint;
+use vcr_data::{Part, Split};
+
+use crate::features::CheckedSplit;
+use crate::report::{Comparison, RESULT_FILES, Report, Trials};
+use crate::{Evaluation, Run, Settings, Source, Training};
+use design::Design;
+use plan::{Config, Plan};
+
+/// A study that is about to start, or to go on.
+pub struct Study {
+    name: String,
+    data: PathBuf,
+    out: PathBuf,
+    features: PathBuf,
+    preset: Option<String>,
+    seeds: Option<u32>,
+    overrides: Vec<(String, String)>,
+    split: Option<String>,
+    part: Part,
+}
+
+/// How a study has ended.
+#[non_exhaustive]
+pub struct Findings {
+    /// The comparison; absent while other shards still have runs to finish.
+    pub report: Option<Report>,
+    /// How many runs this call has trained.
+    pub trained: usize,
+    /// How many of its runs were finished already.
+    pub skipped: usize,
+    /// Each run that failed, with the reason.
+    pub failed: Vec<(PathBuf, String)>,
+}
+
+impl Study {
+    /// `name` is `alignment`, `reattention`, `lambda`, `paper`, or the path of a TOML file.
+    pub fn new(name: impl Into<String>, data: impl Into<PathBuf>, out: impl Into<PathBuf>) -> Self {
+        let (preset, seeds, overrides, split) = Default::default();
+        let (name, data, out) = (name.into(), data.into(), out.into());
+        Self {
+            name,
+            data,
+            out,
+            features: "features".into(),
+            preset,
+            seeds,
+            overrides,
+            split,
+            part: Part::WHOLE,
+        }
+    }
+
+    /// The folder of feature stores, in place of `features`.
+    pub fn with_features(self, features: impl Into<PathBuf>) -> Self {
+        Self { features: features.into(), ..self }
+    }
+
+    /// The base preset, in place of the file's or the dataset's default.
+    pub fn with_preset(self, preset: Option<String>) -> Self {
+        Self { preset, ..self }
+    }
+
+    /// This many seeds, counted from 0.
+    pub fn with_seeds(self, seeds: Option<u32>) -> Self {
+        Self { seeds, ..self }
+    }
+
+    /// Settings for every run, as [`Settings::with`] takes them.
+    pub fn with_settings(self, overrides: Vec<(String, String)>) -> Self {
+        Self { overrides, ..self }
+    }
+
+    /// The split to report on. The default is `test` if it has labels, and otherwise `val`.
+    pub fn with_split(self, split: Option<String>) -> Self {
+        Self { split, ..self }
+    }
+
+    /// Does only a share of the runs. The last share to end writes the results.
+    pub fn with_part(self, part: Part) -> Self {
+        Self { part, ..self }
+    }
+
+    /// Prints the plan, trains what is missing, and writes the tables and `report.html`.
+    pub fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<Findings> {
+        let (title, plan) = self.plan()?;
+        eprintln!("{}", plan.describe());
+        self.claim_folder()?;
+        let (split, fingerprint) = self.check_data()?;
+        let verdicts = format!("verdicts-{}-{fingerprint}.jsonl", split.name());
+        let job =
+            |(config, seed): (usize, u32)| Job::new(&self, &plan.configs[config], seed, &verdicts);
+
+        let (finished, to_do): (Vec<_>, Vec<_>) =
+            self.part.of(plan.runs()).map(job).partition(Job::is_finished);
+        eprintln!(
+            "{} finished, {} to do; scoring on {}",
+            finished.len(),
+            to_do.len(),
+            split.name()
+        );
+        let mut failed = Vec::new();
+        for (index, job) in to_do.iter().enumerate() {
+            eprintln!("\nrun {} of {}: {}", index + 1, to_do.len(), job.folder.display());
+            let attempt =
+                catch_unwind(AssertUnwindSafe(|| job.run::<B>(&self, split.name(), device)));
+            if let Err(error) = attempt.unwrap_or_else(|_| Err(anyhow!("it crashed; see above"))) {
+                eprintln!("this run failed, and the study goes on: {error:#}");
+                failed.push((job.folder.clone(), format!("{error:#}")));
+            }
+        }
+        let (trained, skipped) = (to_do.len() - failed.len(), finished.len());
+        if self.part != Part::WHOLE && !plan.runs().map(job).all(|job| job.is_finished()) {
+            return Ok(Findings { report: None, trained, skipped, failed });
+        }
+
+        let mut trials: Vec<_> =
+            plan.configs.iter().map(|config| Trials::new(&config.settings)).collect();
+        for (config, job) in
+            plan.runs().map(|run| (run.0, job(run))).filter(|run| run.1.is_finished())
+        {
+            trials[config]
+                .add(&Run::open(&job.folder)?, Evaluation::read(&job.verdicts, &split)?)?;
+        }
+        let trials: Vec<_> = trials.into_iter().map(Rc::new).collect();
+        let comparisons = plan.tables.into_iter().map(|table| Comparison {
+            title: table.title,
+            rows: table
+                .rows
+                .into_iter()
+                .map(|(name, config)| (name, trials[config].clone()))
+                .collect(),
+        });
+        let report = Report::new(title, split, comparisons.collect(), failed.len());
+        report.write_results(&self.out)?;
+        Ok(Findings { report: Some(report), trained, skipped, failed })
+    }
+
+    fn plan(&self) -> Result<(String, Plan)> {
+        let Self { name, preset, data, overrides, .. } = self;
+        let fallback = Settings::default_for(data)?.preset;
+        let mut design = if builtin::NAMES.contains(&name.as_str()) {
+            builtin::design(name, preset.as_ref().unwrap_or(&fallback))?
+        } else {
+            let names = builtin::NAMES.join(", ");
+            ensure!(
+                Path::new(name).exists(),
+                "`{name}` is neither a file nor one of the studies {names}"
+            );
+            Design::read(name.as_ref())?
+        };
+        design.seeds = self.seeds.map(Into::into).or(design.seeds);
+        let preset = preset.as_ref().or(design.preset.as_ref()).unwrap_or(&fallback);
+        let title = Path::new(name).file_stem().unwrap_or_default().to_string_lossy();
+        let plan = Plan::new(&title, &design, preset, overrides).with_context(|| name.clone())?;
+        Ok((format!("Study: {title}"), plan))
+    }
+
+    fn claim_folder(&self) -> Result<()> {
+        let (shown, runs) = (self.out.display(), self.out.join("runs"));
+        if let Some(file) = RESULT_FILES.iter().find(|file| self.out.join(file).exists()) {
+            ensure!(runs.is_dir(), "{shown} holds a {file} but no study; name a new folder");
+        }
+        std::fs::create_dir_all(runs).with_context(|| shown.to_string())
+    }
+
+    /// Returns the split to report on, and a digest of all that the scores depend on.
+    fn check_data(&self) -> Result<(Split, String)> {
+        let has_labelled_test =
+            || Split::read(&self.data, "test").is_ok_and(|test| test.labels().is_ok());
+        let reported = self
+            .split
+            .as_deref()
+            .unwrap_or_else(|| if has_labelled_test() { "test" } else { "val" });
+        let mut digest = Fingerprint::default();
+        let mut check = |name| {
+            let split = Split::read(&self.data, name)?;
+            split.labels()?;
+            let checked = CheckedSplit::new(split, &self.features)?;
+            digest.add(checked.fingerprint());
+            anyhow::Ok(checked.split)
+        };
+        check("train")?;
+        let val = check("val")?;
+        let split = if reported == "val" { val } else { check(reported)? };
+        Ok((split, digest.hex()))
+    }
+}
+
+/// One run of a study.
+struct Job {
+    folder: PathBuf,
+    settings: Settings,
+    /// Written last, so it marks the run as finished.
+    verdicts: PathBuf,
+}
+
+impl Job {
+    fn new(study: &Study, config: &Config, seed: u32, verdicts: &str) -> Self {
+        let folder = study.out.join("runs").join(&config.folder).join(format!("seed-{seed}"));
+        let mut settings = config.settings.clone();
+        settings.train.seed = seed.into();
+        Self { verdicts: folder.join(verdicts), folder, settings }
+    }
+
+    fn is_finished(&self) -> bool {
+        self.verdicts.exists()
+            && Run::open(&self.folder).is_ok_and(|run| *run.settings() == self.settings)
+    }
+
+    fn run<B: AutodiffBackend>(
+        &self,
+        study: &Study,
+        split: &str,
+        device: &B::Device,
+    ) -> Result<()> {
+        let training = Training::<B>::new(&study.data, &self.folder, self.settings.clone(), device);
+        let run = training.with_features(&study.features).with_resume(true).run()?;
+        let source = Source {
+            data: study.data.clone(),
+            features: study.features.clone(),
+            split: split.into(),
+        };
+        run.load::<B::InnerBackend>(device)?.judge(&source)?.write(&self.verdicts)
+    }
+}
