@@ -1,8 +1,16 @@
 //! Benchmarks and checks for contributors: `cargo xtask --help`.
 
 mod bench;
+mod bundle;
 mod case;
 mod check;
+mod generated;
+mod parity;
+mod process;
+#[cfg(target_os = "linux")]
+mod scale;
+mod table;
+mod train;
 
 use std::path::Path;
 use std::process::{Command, ExitCode};
@@ -28,14 +36,43 @@ enum Task {
     CheckLosses(check::CheckLosses),
     /// Time the losses, forward plus backward, and measure their memory
     BenchLosses(bench::BenchLosses),
+    /// Compare a few training steps of both models with the CPU's
+    CheckModels(parity::CheckModels),
+    /// Time training, evaluation and `prepare`, and measure their memory
+    BenchTrain(train::BenchTrain),
+    /// Measure a run on generated data of VCR's size, and reading features from disk
+    #[cfg(target_os = "linux")]
+    BenchScale(scale::BenchScale),
+    /// Build a bundle that runs the checks and benchmarks on a GPU machine without Rust
+    GpuCheck(bundle::GpuCheck),
+    /// Name the device that --backend comes to
+    Device,
+}
+
+impl Task {
+    fn run(self, backend: BackendChoice) -> Result<()> {
+        match self {
+            Self::CheckLosses(check) => backend.run(check),
+            Self::BenchLosses(bench) => backend.run(bench),
+            Self::CheckModels(check) => backend.run(check),
+            Self::BenchTrain(bench) => bench.run(backend),
+            #[cfg(target_os = "linux")]
+            Self::BenchScale(bench) => bench.run(),
+            Self::GpuCheck(bundle) => bundle.run(),
+            Self::Device => backend.resolve().map(|(_, device)| println!("{device}")),
+        }
+    }
 }
 
 fn main() -> ExitCode {
+    #[cfg(target_os = "linux")]
+    if std::env::var_os(scale::AS_VCR_TRAIN).is_some() {
+        return vcr_train::main();
+    }
     let Cli { task, backend } = Cli::parse();
-    let outcome = match (missing_feature(backend), task) {
-        (Some(feature), _) => run_with(feature),
-        (None, Task::CheckLosses(check)) => backend.run(check).map(|()| ExitCode::SUCCESS),
-        (None, Task::BenchLosses(bench)) => backend.run(bench).map(|()| ExitCode::SUCCESS),
+    let outcome = match missing_features(&task, backend) {
+        Some(features) => run_with(features),
+        None => task.run(backend).map(|()| ExitCode::SUCCESS),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");
@@ -43,8 +80,10 @@ fn main() -> ExitCode {
     })
 }
 
-fn missing_feature(backend: BackendChoice) -> Option<&'static str> {
+fn missing_features(task: &Task, backend: BackendChoice) -> Option<&'static str> {
+    let has_both = cfg!(all(feature = "wgpu", feature = "cuda"));
     match backend {
+        _ if matches!(task, Task::GpuCheck(_)) && !has_both => Some("wgpu,cuda"),
         BackendChoice::Wgpu if !cfg!(feature = "wgpu") => Some("wgpu"),
         BackendChoice::Cuda if !cfg!(feature = "cuda") => Some("cuda"),
         _ => None,
@@ -52,10 +91,10 @@ fn missing_feature(backend: BackendChoice) -> Option<&'static str> {
 }
 
 /// A Cargo alias cannot pass features on, so this builds itself again.
-fn run_with(feature: &str) -> Result<ExitCode> {
-    eprintln!("building with `--features {feature}`");
+fn run_with(features: &str) -> Result<ExitCode> {
+    eprintln!("building with `--features {features}`");
     let status = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()))
-        .args(["run", "--release", "--package", "xtask", "--features", feature, "--manifest-path"])
+        .args(["run", "--release", "--package", "xtask", "--features", features, "--manifest-path"])
         .arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("Cargo.toml"))
         .arg("--")
         .args(std::env::args_os().skip(1))

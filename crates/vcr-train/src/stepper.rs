@@ -1,18 +1,29 @@
 //! Training and evaluation one step at a time, for `cargo xtask bench-train`. Not a stable API.
 
 use std::path::Path;
+use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use burn::prelude::*;
+use burn::tensor::Distribution;
 use burn::tensor::backend::AutodiffBackend;
+use vcr_data::CHOICES;
 use vcr_data::batch::Examples;
-use vcr_models::Model;
+use vcr_models::{Model, Prediction, masked_softmax};
 
 use crate::Settings;
 use crate::ahead::ahead;
 use crate::inference::Questions;
 use crate::networks::Networks;
 use crate::run::Checkpoint;
+use crate::settings::{Align, AlignSettings};
 use crate::training::{Learner, Objective, Pace};
+
+/// What a step found.
+pub struct Taken {
+    pub loss: f64,
+    pub gradient_norm: f64,
+}
 
 pub struct Stepper<B: AutodiffBackend> {
     learner: Learner<B, Model<B>>,
@@ -40,8 +51,8 @@ impl<B: AutodiffBackend> Stepper<B> {
         self.questions.grouping.micro_batches(questions, 1)
     }
 
-    /// Takes a step for each list of micro-batches, and returns the last one's loss.
-    pub fn train(&mut self, updates: &[Vec<Vec<usize>>]) -> Result<f64> {
+    /// Takes a step for each list of micro-batches, and returns the last.
+    pub fn train(&mut self, updates: &[Vec<Vec<usize>>]) -> Result<Taken> {
         let Self { learner, questions, pace } = self;
         let last = ahead::<B, _, _, _>(
             updates,
@@ -54,12 +65,52 @@ impl<B: AutodiffBackend> Stepper<B> {
                 anyhow::Ok(last)
             },
         )?;
-        Ok(last.and_then(|terms| terms.into_data().iter().next()).unwrap_or(f64::NAN))
+        let terms: Vec<f64> = last.context("no update")?.try_into_data()?.iter().collect();
+        Ok(Taken { loss: terms[0], gradient_norm: terms[terms.len() - 1] })
+    }
+
+    /// What alignment adds to these passes, forward and backward. Timing whole steps with and
+    /// without it would drown that in noise, so this times the objective on random predictions.
+    pub fn alignment_seconds(&self, passes: &[Vec<usize>], settings: &Settings) -> Result<f64> {
+        let device = self.learner.device();
+        let unaligned = AlignSettings { similarity: Align::None, ..settings.align.clone() };
+        let objectives = [&settings.align, &unaligned].map(|align| Objective::new(align, None));
+        let mut seconds = [0.0; 2];
+        for pass in passes {
+            let batch = self.questions.host_batch(pass)?.into_backend::<B>(device);
+            let mask = &batch.answers.objects.mask;
+            let [questions, objects] = mask.dims();
+            let predict = |()| {
+                let scores = Tensor::zeros([questions, CHOICES], device).require_grad();
+                let shape = [questions, CHOICES, 1, objects];
+                let logits = Tensor::random(shape, Distribution::Default, device).require_grad();
+                let mask = mask.clone().reshape([questions, 1, 1, objects]);
+                Prediction::new(scores).with_maps(masked_softmax(logits, mask))
+            };
+            for (objective, seconds) in objectives.iter().zip(&mut seconds) {
+                let predictions = [(); 2].map(predict);
+                B::sync(device)?;
+                let started = Instant::now();
+                objective.forward(predictions, &batch, self.pace.lambda)?.0.backward();
+                B::sync(device)?;
+                *seconds += started.elapsed().as_secs_f64();
+            }
+        }
+        Ok(seconds[0] - seconds[1])
+    }
+
+    /// How evaluation would split all questions.
+    pub fn inference_batches(&self) -> Vec<Vec<usize>> {
+        self.questions.grouping.inference_batches()
     }
 
     pub fn evaluate(&self, batches: &[Vec<usize>]) -> Result<()> {
         let networks = self.learner.networks.valid();
         self.questions.judge_batches(batches, &networks, self.learner.device()).map(drop)
+    }
+
+    pub fn read_weights(&mut self, path: &Path) -> Result<()> {
+        Checkpoint::read(path, |checkpoint| self.learner.networks.load(checkpoint.tensors))
     }
 
     pub fn write_weights(&self, path: &Path) -> Result<()> {

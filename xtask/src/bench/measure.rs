@@ -7,6 +7,7 @@ use burn::tensor::backend::AutodiffBackend;
 use peak_alloc::PeakAlloc;
 
 use crate::case::Call;
+use crate::process::reserved_on_gpu;
 
 #[global_allocator]
 static HEAP: PeakAlloc = PeakAlloc;
@@ -50,19 +51,4 @@ pub fn measure<B: AutodiffBackend>(call: &Call<B>, device: &B::Device) -> Result
         None => HEAP.peak_usage().saturating_sub(heap) as u64,
     };
     Ok(Measurement { ms: times[times.len() / 2].as_secs_f64() * 1e3, peak_mb: peak as f64 / 1e6 })
-}
-
-fn reserved_on_gpu(_device: &dyn std::any::Any) -> Option<u64> {
-    #[cfg(any(feature = "wgpu", feature = "cuda"))]
-    fn reserved<R: cubecl::Runtime>(device: &dyn std::any::Any) -> Option<u64> {
-        Some(R::client(device.downcast_ref()?).memory_usage().ok()?.bytes_reserved)
-    }
-    let found = [
-        None,
-        #[cfg(feature = "wgpu")]
-        reserved::<cubecl::wgpu::WgpuRuntime>(_device),
-        #[cfg(feature = "cuda")]
-        reserved::<cubecl::cuda::CudaRuntime>(_device),
-    ];
-    found.into_iter().flatten().next()
 }

@@ -1,13 +1,14 @@
 //! The same call in PyTorch and in Rax, each in a process of its own.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::path::PathBuf;
+use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use burn::prelude::*;
 
 use crate::case::{Case, Outcome};
+use crate::process::{json_from, peer_device, peer_script};
 
 const SCRIPTS: [&str; 2] = ["torch_losses.py", "rax_losses.py"];
 
@@ -25,15 +26,7 @@ struct Timing {
 
 impl Peers {
     pub fn new<B: Backend>(python: PathBuf, device: &B::Device) -> Result<Self> {
-        let name = B::name(device);
-        ensure!(!name.contains("wgpu"), "the peers cannot run on WGPU; use --backend cpu or cuda");
-        let import = Command::new(&python).args(["-c", "import torch, rax"]).output();
-        ensure!(
-            import.is_ok_and(|import| import.status.success()),
-            "{} cannot import torch and rax; install xtask/peers/requirements.txt, or name another with --python",
-            python.display()
-        );
-        Ok(Self { python, device: if name.contains("cuda") { "cuda" } else { "cpu" } })
+        Ok(Self { device: peer_device(&B::name(device), &python, "torch, rax")?, python })
     }
 
     /// Each peer's time in milliseconds, once its result is seen to be ours.
@@ -46,15 +39,10 @@ impl Peers {
         std::fs::write(&file, serde_json::to_vec(case)?)?;
         let mut times = BTreeMap::new();
         for script in SCRIPTS {
-            let output = Command::new(&self.python)
-                .arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("peers").join(script))
-                .arg(file.path())
-                .args([self.device, &rayon::current_num_threads().to_string()])
-                .stderr(Stdio::inherit())
-                .output()?;
-            ensure!(output.status.success(), "{script} failed, for the reason above");
-            let timings: BTreeMap<String, Timing> =
-                serde_json::from_slice(&output.stdout).context(script)?;
+            let mut command = Command::new(&self.python);
+            command.arg(peer_script(script)).arg(file.path());
+            command.args([self.device, &rayon::current_num_threads().to_string()]);
+            let timings: BTreeMap<String, Timing> = json_from(script, &mut command)?;
             for (peer, timing) in timings {
                 let pairs = [(timing.value, value), (timing.gradient_norm, norm)];
                 ensure!(

@@ -1,7 +1,5 @@
 //! The results, for people.
 
-use comfy_table::{CellAlignment, Table};
-
 use super::Row;
 
 pub fn render(rows: &[Row]) -> String {
@@ -13,9 +11,7 @@ pub fn render(rows: &[Row]) -> String {
     header.extend(peers.iter().map(|peer| format!("{peer} ms")));
     header.extend((!peers.is_empty()).then(|| "speedup".into()));
 
-    let mut table = Table::new();
-    table.load_preset(comfy_table::presets::NOTHING).set_header(header);
-    for row in rows {
+    let line = |row: &Row| {
         let mut numbers = vec![
             Some(row.fused_ms),
             row.composed_ms,
@@ -24,18 +20,7 @@ pub fn render(rows: &[Row]) -> String {
         ];
         numbers.extend(peers.iter().map(|&peer| row.peers_ms.get(peer).copied()));
         numbers.extend((!peers.is_empty()).then_some(row.speedup));
-        let names = [row.loss.into(), format!("{} × {}", row.lists, row.items)];
-        let numbers = numbers.into_iter().map(|number| number.map_or("–".into(), three_digits));
-        table.add_row(names.into_iter().chain(numbers));
-    }
-    table
-        .column_iter_mut()
-        .skip(1)
-        .for_each(|column| column.set_cell_alignment(CellAlignment::Right));
-    table.trim_fmt()
-}
-
-fn three_digits(number: f64) -> String {
-    let decimals = [100.0, 10.0, 1.0].iter().filter(|&&bound| number < bound).count();
-    format!("{number:.decimals$}")
+        ([row.loss.into(), format!("{} × {}", row.lists, row.items)], numbers)
+    };
+    crate::table::render(header, rows.iter().map(line))
 }

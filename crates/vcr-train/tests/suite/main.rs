@@ -1,13 +1,18 @@
 //! The product as its users meet it. One binary, because each takes long to link.
 
 mod alignment;
+mod attention;
 mod bad_input;
+mod chromium;
 mod formats;
 #[cfg(any(feature = "wgpu", feature = "cuda"))]
 mod gpu;
 mod independence;
+mod page;
 mod pretrained;
 mod real_data;
 mod safeguards;
+mod scaling;
+mod studies;
 mod support;
 mod workflow;

@@ -17,6 +17,10 @@ use vcr_train::Settings;
 
 pub const PRESETS: [&str; 2] = ["scenes-vanilla", "scenes-uniter"];
 
+/// With a large ε, Adam's step follows the gradient's size and not just its sign.
+pub const PLAIN_STEPS: &str = "--set train.epochs=1 --set optimizer.epsilon=1 \
+    --set optimizer.learning_rate=0.5 --set model.dropout=0";
+
 /// Each tensor's shape and values.
 pub type Weights = BTreeMap<String, (Vec<usize>, Vec<f32>)>;
 /// Each question's twenty probabilities.
@@ -130,6 +134,14 @@ impl Sandbox {
             (name, (view.shape().to_vec(), values.collect()))
         };
         SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter().map(tensor).collect()
+    }
+
+    /// The largest difference between two runs' best weights.
+    pub fn weight_gap(&self, run: &str, other: &str) -> f32 {
+        let [ours, theirs] =
+            [run, other].map(|run| self.weights(&format!("{run}/best.safetensors")));
+        let pairs = ours.iter().flat_map(|(name, tensor)| tensor.1.iter().zip(&theirs[name].1));
+        pairs.map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp).unwrap()
     }
 
     pub fn edit_weights(&self, name: &str, edit: impl FnOnce(&mut Weights)) {

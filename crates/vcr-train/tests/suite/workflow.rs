@@ -1,6 +1,6 @@
 //! From a dataset to scores and a leaderboard file.
 
-use crate::support::{PRESETS, Sandbox, ended_with};
+use crate::support::{PLAIN_STEPS, PRESETS, Sandbox, ended_with};
 
 #[test]
 fn train_eval_predict_and_score_agree() {
@@ -54,20 +54,12 @@ fn a_resumed_run_ends_as_an_uninterrupted_one() {
 fn accumulation_gives_the_same_update() {
     for preset in PRESETS {
         let sandbox = Sandbox::new();
-        // With a large ε, Adam's step follows the gradient's size and not just its sign.
-        let options = format!(
-            "--preset {preset} --epochs 1 --set optimizer.epsilon=1 \
-             --set optimizer.learning_rate=0.5 --set model.dropout=0"
-        );
+        let options = format!("--preset {preset} {PLAIN_STEPS}");
         sandbox.train("whole", &options);
         for micro_batch in [2, 3] {
             let run = format!("by-{micro_batch}");
             sandbox.train(&run, &format!("{options} --set train.micro_batch={micro_batch}"));
-            let parts = sandbox.weights(&format!("{run}/latest.safetensors"));
-            for (name, (_, values)) in sandbox.weights("whole/latest.safetensors") {
-                let gaps = values.iter().zip(&parts[&name].1).map(|(a, b)| (a - b).abs());
-                assert!(gaps.fold(0.0, f32::max) < 1e-5, "{preset}: {name}");
-            }
+            assert!(sandbox.weight_gap("whole", &run) < 1e-5, "{preset}");
         }
     }
 }

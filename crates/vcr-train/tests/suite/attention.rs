@@ -1,0 +1,108 @@
+//! Looking into a model: `eval --dump`, `eval --faithfulness` and `ask`.
+
+use std::process::Command;
+
+use serde_json::{Value, json};
+use vcr_data::Split;
+
+use crate::support::{PRESETS, Sandbox, assert_close, json_of};
+
+fn dump(sandbox: &Sandbox) -> Vec<Value> {
+    sandbox.json("eval run --dump dump.jsonl --overwrite");
+    sandbox.read("dump.jsonl").lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn numbers(value: &Value) -> Vec<f64> {
+    match value {
+        Value::Array(values) => values.iter().flat_map(numbers).collect(),
+        _ => vec![value.as_f64().unwrap()],
+    }
+}
+
+fn ask(sandbox: &Sandbox, options: &str, question: &str) -> Command {
+    let record = Split::read(&sandbox.path("data"), "val").unwrap().records()[0].clone();
+    let mut command = sandbox.command(&format!(
+        "ask run --image data/vcr1images/{} {}",
+        record.img_fn,
+        options.replace("BOXES", &format!("--boxes data/vcr1images/{}", record.metadata_fn))
+    ));
+    command.args(["--question", question]);
+    command
+}
+
+#[test]
+fn the_dump_holds_what_predict_writes_and_a_map_per_choice() {
+    let sandbox = Sandbox::trained(PRESETS[0]);
+    let (predicted, split) =
+        (sandbox.predict(), Split::read(&sandbox.path("data"), "val").unwrap());
+    let lines = dump(&sandbox);
+    assert_eq!(lines.len(), 12);
+    for (line, record) in lines.iter().zip(split.records()) {
+        let row = &predicted[line["annot_id"].as_str().unwrap()];
+        let given = 4 + 4 * record.labels.unwrap().answer;
+        assert_close(&numbers(&line["answers"]["probabilities"]), &row[..4], 1e-5);
+        assert_close(&numbers(&line["rationales"]["probabilities"]), &row[given..][..4], 1e-5);
+        let maps = numbers(&line["answers"]["maps"]);
+        let sums: Vec<_> = maps.chunks(1 + record.objects.len()).map(|m| m.iter().sum()).collect();
+        assert_close(&sums, &[1.0; 4], 1e-5);
+    }
+    sandbox.refuses("eval run --dump dump.jsonl", &["dump.jsonl", "--overwrite"]);
+}
+
+#[test]
+fn a_typed_question_is_answered_as_its_record_is() {
+    for preset in PRESETS {
+        let sandbox = Sandbox::trained(preset);
+        let record = Split::read(&sandbox.path("data"), "val").unwrap().records()[0].clone();
+        let mut command = ask(&sandbox, "BOXES --json", &record.question.to_string());
+        for (flag, choices) in
+            [("--answer", &record.answer_choices), ("--rationale", &record.rationale_choices)]
+        {
+            command.args(choices.iter().flat_map(|choice| [flag.into(), choice.to_string()]));
+        }
+        let (reply, dumped) = (json_of(&mut command), dump(&sandbox));
+        for key in ["probabilities", "maps"] {
+            assert_close(
+                &numbers(&reply["answers"][key]),
+                &numbers(&dumped[0]["answers"][key]),
+                1e-5,
+            );
+        }
+        let is_picked = |choice: &vcr_data::Sentence| reply["answer"] == choice.to_string();
+        let given = 4 + 4 * record.answer_choices.iter().position(is_picked).unwrap();
+        let expected = &sandbox.predict()[&record.annot_id][given..][..4];
+        assert_close(&numbers(&reply["rationales"]["probabilities"]), expected, 1e-5);
+        assert!(image::open(sandbox.path("attention.png")).unwrap().width() > 400);
+    }
+}
+
+#[test]
+fn ask_needs_no_boxes_unless_a_tag_does() {
+    let sandbox = Sandbox::trained(PRESETS[0]);
+    let choices = "--answer red --answer blue";
+    let reply = json_of(&mut ask(&sandbox, &format!("{choices} --json"), "What is it?"));
+    assert_eq!(
+        [&reply["answers"]["maps"], &reply["rationale"]],
+        [&json!([[1.0], [1.0]]), &json!(null)]
+    );
+
+    for (options, question, word) in [
+        (choices, "What is [0]?", "--boxes"),
+        (&format!("BOXES {choices}"), "What is [99]?", "99"),
+        ("--answer red", "What is it?", "2 to 64 answers"),
+    ] {
+        let output = crate::support::ended_with(1, &mut ask(&sandbox, options, question));
+        assert!(String::from_utf8(output.stderr).unwrap().contains(word), "{word}");
+    }
+}
+
+#[test]
+fn a_model_that_has_learnt_suffers_most_without_the_object_that_it_attends_to() {
+    let sandbox = Sandbox::empty();
+    sandbox.json("scenes --out data --train 1200 --val 150 --test 3");
+    sandbox.json("train --data data --out run --epochs 5");
+    let scores = sandbox.json("eval run --faithfulness");
+    let drop = |kind: &str| scores["faithfulness"][kind]["q_a"].as_f64().unwrap();
+    assert!(drop("most_attended") > drop("random") + 0.1, "{scores}");
+    assert_eq!(scores["q_a"], sandbox.json("eval run")["q_a"]);
+}

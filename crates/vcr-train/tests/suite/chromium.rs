@@ -1,0 +1,96 @@
+//! Headless Chromium, driven through the few WebDriver calls that the tests need.
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, Command, Stdio};
+
+use serde_json::{Value, json};
+
+pub struct Chromium {
+    driver: Child,
+    address: String,
+}
+
+impl Chromium {
+    /// Says so loudly if there is no `chromedriver`.
+    pub fn start() -> Option<Self> {
+        let driver = Command::new("chromedriver").arg("--port=0").stdout(Stdio::piped()).spawn();
+        let Ok(mut driver) = driver else {
+            // Past the test harness, which would hide it.
+            _ = writeln!(std::io::stderr(), "SKIPPED: the browser test needs `chromedriver`");
+            return None;
+        };
+        let mut lines = BufReader::new(driver.stdout.as_mut().unwrap()).lines().map(Result::unwrap);
+        let line = lines.find(|line| line.contains("started successfully")).unwrap();
+        let port = line.trim_matches(|c: char| !c.is_ascii_digit());
+        let mut browser = Self { address: format!("http://127.0.0.1:{port}/session"), driver };
+
+        // Chromium's sandbox does not start in most containers, and the page is our own.
+        let flags = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage"];
+        let options = json!({
+            "goog:chromeOptions": {"args": flags},
+            "goog:loggingPrefs": {"browser": "ALL", "performance": "ALL"},
+        });
+        let session = browser.call("", json!({"capabilities": {"alwaysMatch": options}}));
+        browser.address += &format!("/{}", session["sessionId"].as_str().unwrap());
+        Some(browser)
+    }
+
+    pub fn call(&self, path: &str, body: Value) -> Value {
+        let response =
+            ureq::post(&format!("{}{path}", self.address)).send_string(&body.to_string());
+        let text = ureq::OrAnyStatus::or_any_status(response).unwrap().into_string().unwrap();
+        let value = serde_json::from_str::<Value>(&text).unwrap()["value"].take();
+        assert!(value["error"].is_null(), "{path}: {value}");
+        value
+    }
+
+    /// The value of a JavaScript expression.
+    pub fn evaluate(&self, expression: &str) -> Value {
+        self.call("/execute/sync", json!({"script": format!("return {expression}"), "args": []}))
+    }
+
+    /// Moves the mouse onto the first element that `selector` finds, and then does `more`.
+    fn point_at(&self, selector: &str, more: &[Value]) {
+        let element = self.evaluate(&format!(
+            "(e => (e.scrollIntoView({{block: 'center', behavior: 'instant'}}), e))(document.querySelector({selector:?}))"
+        ));
+        let actions = [&[json!({"type": "pointerMove", "origin": element, "x": 0, "y": 0})], more];
+        let mouse = json!({"type": "pointer", "id": "mouse", "actions": actions.concat()});
+        self.call("/actions", json!({"actions": [mouse]}));
+    }
+
+    pub fn hover(&self, selector: &str) {
+        self.point_at(selector, &[]);
+    }
+
+    pub fn click(&self, selector: &str) {
+        let presses = ["pointerDown", "pointerUp"].map(|kind| json!({"type": kind, "button": 0}));
+        self.point_at(selector, &presses);
+    }
+
+    /// What the console has got since the last call.
+    pub fn console(&self) -> Vec<String> {
+        self.log("browser")
+    }
+
+    /// The addresses that the page has asked for since the last call.
+    pub fn requests(&self) -> Vec<String> {
+        let events = self.log("performance").into_iter();
+        (events.map(|event| serde_json::from_str::<Value>(&event).unwrap()["message"].take()))
+            .filter(|event| event["method"] == "Network.requestWillBeSent")
+            .map(|event| event["params"]["request"]["url"].as_str().unwrap().into())
+            .collect()
+    }
+
+    fn log(&self, kind: &str) -> Vec<String> {
+        let entries = self.call("/se/log", json!({"type": kind}));
+        entries.as_array().unwrap().iter().map(|e| e["message"].as_str().unwrap().into()).collect()
+    }
+}
+
+impl Drop for Chromium {
+    fn drop(&mut self) {
+        _ = ureq::delete(&self.address).call();
+        _ = self.driver.kill().and_then(|()| self.driver.wait());
+    }
+}

@@ -1,0 +1,141 @@
+"""PyTorch's side of `cargo xtask bench-train`: whole training steps, and evaluation."""
+
+import json
+import re
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.nn import functional
+
+from torch_batches import Batches
+from torch_models import Uniter, Vanilla
+from torch_rounds import Round
+
+Passes = list[list[int]]
+
+# From the names in our checkpoints to those in `torch_models`.
+RENAMES = [
+    (r"^(shared|answer)\.", "0."),
+    (r"^rationale\.", "1."),
+    (r"\.gamma$", ".weight"),
+    (r"\.beta$", ".bias"),
+    (r"lstm\.forward\.(\w+)\.(\w+)", r"lstm.\2_\1_l0"),
+    (r"lstm\.reverse\.(\w+)\.(\w+)", r"lstm.\2_\1_l0_reverse"),
+    ("_input_l0", "_ih_l0"),
+    ("_recurrent_l0", "_hh_l0"),
+    (r"\.attention\.output\.", ".attended."),
+    (r"\.embeddings\.norm\.", ".text_norm."),
+    (r"\.img_embeddings\.norm\.", ".region_norm."),
+    (r"\.(attention|reattention|embeddings|img_embeddings)\.", "."),
+]
+
+
+def load(networks: nn.Module, weights: dict[str, Tensor]) -> None:
+    state = {name: bias for name, bias in networks.state_dict().items() if "bias_hh" in name}
+    for name, tensor in weights.items():
+        for pattern, replacement in RENAMES:
+            name = re.sub(pattern, replacement, name)
+        state[name] = tensor.T if tensor.dim() == 2 and "_embeddings" not in name else tensor
+    networks.load_state_dict(state)
+
+
+def similarity(maps: Tensor, target: Tensor, mask: Tensor, align: dict[str, Any]) -> Tensor:
+    if align["similarity"] == "dot":
+        return (maps * target).sum(2)
+    real = mask[:, None].float()
+
+    def dcg(scores: Tensor) -> Tensor:
+        above = torch.sigmoid(align["alpha"] * (scores[..., None, :] - scores[..., None]))
+        ranks = 0.5 + (above * real[:, :, None]).sum(3)
+        return ((2**target - 1) * real / torch.log2(1 + ranks)).sum(2)
+
+    places = torch.arange(target.shape[2], device=target.device)
+    ideal = ((2 ** target.sort(descending=True)[0] - 1) / torch.log2(2 + places)).sum(2)
+    return dcg(maps) / ideal
+
+
+class Learner:
+    def __init__(self, round_: Round, plan: dict[str, Any]) -> None:
+        self.settings, self.device = round_.settings, round_.device
+        self.batches = Batches(round_.folder, plan, self.device)
+        model = Vanilla if self.settings["model"]["kind"] == "vanilla" else Uniter
+        count = 1 if self.settings["train"]["share_networks"] else 2
+        networks = [model(self.settings["model"], plan["shape"]) for _ in range(count)]
+        self.networks = nn.ModuleList(networks).to(self.device)
+
+        chosen = self.settings["optimizer"]
+        learnt = [p for p in self.networks.parameters() if p.requires_grad]
+        is_adamw = chosen["kind"] == "adamw"
+        groups = [
+            {"params": [p for p in learnt if p.dim() > 1 or not is_adamw]},
+            {"params": [p for p in learnt if p.dim() == 1 and is_adamw], "weight_decay": 0.0},
+        ]
+        self.optimizer = (torch.optim.AdamW if is_adamw else torch.optim.Adam)(
+            groups,
+            lr=chosen["learning_rate"],
+            betas=(chosen["beta1"], chosen["beta2"]),
+            eps=chosen["epsilon"],
+            weight_decay=chosen["weight_decay"],
+            fused=True,
+        )
+
+    def forward(self, asked: list[int]) -> tuple[list[tuple[Tensor, Tensor]], Tensor]:
+        objects = self.batches.objects(asked)
+        networks = enumerate([self.networks[0], self.networks[-1]])
+        outputs = [net(objects, self.batches.texts(asked, task)) for task, net in networks]
+        return outputs, objects.mask
+
+    def loss(self, asked: list[int]) -> Tensor:
+        is_reduced = self.settings["train"]["precision"] == "bf16"
+        with torch.autocast(self.device, torch.bfloat16, enabled=is_reduced):
+            outputs, mask = self.forward(asked)
+        labels, align = self.batches.labels(asked), self.settings["align"]
+        rows, terms = torch.arange(len(asked), device=self.device), []
+        for task, (scores, maps) in enumerate(outputs):
+            terms.append(functional.cross_entropy(scores.float(), labels[task]))
+            if align["similarity"] != "none":
+                target = outputs[1 - task][1][rows, labels[1 - task], None].float()
+                logits = similarity(maps.float(), target, mask, align) / align["temperature"]
+                terms.append(align["lambda"] * functional.cross_entropy(logits, labels[task]))
+        return torch.stack(terms).sum()
+
+    def step(self, passes: Passes) -> Tensor:
+        total = torch.zeros((), device=self.device)
+        for asked in passes:
+            loss = self.loss(asked) * len(asked) / sum(map(len, passes))
+            loss.backward()
+            total += loss.detach()
+        limit = self.settings["optimizer"]["clip_norm"] or torch.inf
+        nn.utils.clip_grad_norm_(self.networks.parameters(), limit, foreach=True)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return total
+
+    @torch.inference_mode()
+    def evaluate(self, passes: Passes) -> list[list[Tensor]]:
+        self.networks.eval()
+        outputs = (output for asked in passes for output in self.forward(asked)[0])
+        return [[scores.softmax(1).cpu(), maps.cpu()] for scores, maps in outputs]
+
+
+def main() -> None:
+    round_ = Round()
+    plan = json.loads((round_.folder / "plan.json").read_text())
+    learner = Learner(round_, plan)
+    if round_.work == "proof":
+        load(learner.networks, load_file(round_.folder / "weights.safetensors"))
+        print(json.dumps({"losses": [learner.step(passes).item() for passes in plan["timed"]]}))
+        return
+
+    def run(updates: list[Passes]) -> float:
+        once = learner.evaluate if round_.work == "eval" else learner.step
+        return round_.seconds(lambda: [once(passes) for passes in updates])
+
+    run(plan["warm_up"])
+    round_.report(len(plan["questions"]) / run(plan["timed"]))
+
+
+if __name__ == "__main__":
+    main()

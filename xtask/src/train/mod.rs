@@ -1,0 +1,133 @@
+//! `bench-train`: questions per second and peak memory, beside the same models in PyTorch.
+
+mod peer;
+mod rows;
+mod worker;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use serde::Serialize;
+use serde_json::json;
+use vcr_train::backend::BackendChoice;
+
+use crate::process::json_from;
+use peer::Peer;
+use rows::{Request, Work, Workload};
+use worker::Outcome;
+
+#[derive(clap::Args)]
+pub struct BenchTrain {
+    /// Also run the same work in PyTorch; see xtask/peers/requirements.txt
+    #[arg(long)]
+    peers: bool,
+    /// The Python that has it
+    #[arg(long, value_name = "PROGRAM", default_value = "python3")]
+    python: PathBuf,
+    /// Only the rows whose name contains this
+    #[arg(long, value_name = "TEXT", default_value = "")]
+    only: String,
+    /// Change a setting on both sides, such as train.precision=bf16; can be repeated
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    /// Do our side of the request in this folder
+    #[arg(long, hide = true)]
+    worker: Option<PathBuf>,
+}
+
+#[derive(Serialize)]
+struct Row {
+    name: &'static str,
+    unit: &'static str,
+    per_second: f64,
+    peer_per_second: Option<f64>,
+    speedup: Option<f64>,
+    peak_mb: Option<f64>,
+    peer_peak_mb: Option<f64>,
+    /// The alignment loss's part of a step's time.
+    alignment_share: Option<f64>,
+    /// The largest relative difference between the two sides' losses, from the same weights.
+    loss_gap: Option<f64>,
+}
+
+impl BenchTrain {
+    pub fn run(self, backend: BackendChoice) -> Result<()> {
+        if let Some(folder) = &self.worker {
+            return backend.run(worker::Worker::read(folder)?);
+        }
+        let (backend, device) = backend.resolve()?;
+        let name = backend.to_possible_value().context("every backend has a name")?;
+        let name = name.get_name();
+        let peer = self.peers.then(|| Peer::new(name, &self.python)).transpose()?;
+        let mut workloads = rows::all(backend != BackendChoice::Cpu);
+        workloads.retain(|workload| workload.name.contains(&self.only));
+        ensure!(!workloads.is_empty(), "no row's name contains `{}`", self.only);
+
+        let rows = workloads.iter().map(|workload| self.measure(workload, name, peer.as_ref()));
+        let rows = rows.collect::<Result<Vec<_>>>()?;
+        if self.json {
+            let threads = rayon::current_num_threads();
+            println!("{}", json!({"device": device, "threads": threads, "rows": rows}));
+        } else {
+            println!("{device}\n{}", table(&rows));
+        }
+        Ok(())
+    }
+
+    fn measure(&self, workload: &Workload, backend: &str, peer: Option<&Peer>) -> Result<Row> {
+        eprintln!("\n{}", workload.name);
+        let scratch = tempfile::tempdir()?;
+        let folder = scratch.path();
+        let request = workload.lay_out(folder, &self.set)?;
+        let both = |request: &Request| {
+            request.write(folder)?;
+            let ours = our_side(folder, backend)?;
+            anyhow::Ok((peer.map(|peer| peer.run(folder, request, &ours)).transpose()?, ours))
+        };
+        let mut loss_gap = None;
+        if peer.is_some() && workload.work == Work::Train {
+            let (theirs, ours) = both(&request.as_proof()?)?;
+            let precision = request.settings.train.precision;
+            loss_gap =
+                theirs.map(|theirs| peer::loss_gap(&ours, &theirs, precision)).transpose()?;
+        }
+        let (theirs, ours) = both(&request)?;
+        Ok(Row {
+            name: workload.name,
+            unit: if workload.work == Work::Regions { "images" } else { "questions" },
+            per_second: ours.per_second,
+            peer_per_second: theirs.as_ref().map(|theirs| theirs.per_second),
+            speedup: theirs.as_ref().map(|theirs| ours.per_second / theirs.per_second),
+            peak_mb: ours.peak_mb,
+            peer_peak_mb: theirs.and_then(|theirs| theirs.peak_mb),
+            alignment_share: ours.alignment_share,
+            loss_gap,
+        })
+    }
+}
+
+/// In a process of its own, so that the peak memory is this row's.
+fn our_side(folder: &Path, backend: &str) -> Result<Outcome> {
+    let mut command = Command::new(std::env::current_exe()?);
+    json_from(
+        "our side",
+        command.args(["bench-train", "--backend", backend, "--worker"]).arg(folder),
+    )
+}
+
+fn table(rows: &[Row]) -> String {
+    let header =
+        ["", "of", "per second", "PyTorch", "speedup", "peak MB", "PyTorch MB", "alignment %"];
+    let line = |row: &Row| {
+        let alignment = row.alignment_share.map(|share| 100.0 * share);
+        let rates = [Some(row.per_second), row.peer_per_second, row.speedup];
+        let rest = [row.peak_mb, row.peer_peak_mb, alignment];
+        ([row.name.into(), row.unit.into()], [rates, rest].concat())
+    };
+    crate::table::render(header, rows.iter().map(line))
+}

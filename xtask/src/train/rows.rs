@@ -1,0 +1,117 @@
+//! What is measured, and the folder that tells both sides so.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+use vcr_models::ModelConfig;
+use vcr_train::Settings;
+
+use crate::generated::{self, Dataset, Lengths, Stores};
+
+pub const REQUEST: &str = "request.json";
+/// A dataset of one question, beside the measured one: preparing it costs what loading costs.
+pub const WARM_UP: &str = "warm-up";
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Work {
+    /// Whole steps.
+    Train,
+    /// Whole steps, with text and objects at the preset's limits.
+    Worst,
+    /// Two small steps without dropout, from weights that the peer loads.
+    Proof,
+    Eval,
+    Words,
+    Regions,
+}
+
+pub struct Workload {
+    pub name: &'static str,
+    pub work: Work,
+    preset: &'static str,
+    /// Questions that are timed.
+    questions: usize,
+    /// In place of the preset's, where that would take minutes.
+    batch: Option<usize>,
+}
+
+pub fn all(on_gpu: bool) -> Vec<Workload> {
+    let row = |name, work, preset, [cpu, gpu]: [usize; 2]| Workload {
+        name,
+        work,
+        preset,
+        questions: if on_gpu { gpu } else { cpu },
+        batch: None,
+    };
+    vec![
+        row("train-vanilla", Work::Train, "vanilla", [480, 4800]),
+        Workload {
+            batch: (!on_gpu).then_some(32),
+            ..row("train-uniter", Work::Train, "uniter", [32, 1600])
+        },
+        Workload { batch: Some(2), ..row("worst-uniter", Work::Worst, "uniter", [2, 8]) },
+        row("eval-vanilla", Work::Eval, "vanilla", [768, 7680]),
+        row("eval-uniter", Work::Eval, "uniter", [48, 2400]),
+        row("prepare-words", Work::Words, "vanilla", [64, 3200]),
+        row("prepare-regions", Work::Regions, "vanilla", [64, 640]),
+    ]
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Request {
+    pub work: Work,
+    pub settings: Settings,
+}
+
+impl Workload {
+    /// Writes the dataset, and its features or the encoder, to `folder`.
+    pub fn lay_out(&self, folder: &Path, changes: &[String]) -> Result<Request> {
+        let mut settings = Settings::preset(self.preset)?;
+        settings.train.batch = self.batch.unwrap_or(settings.train.batch);
+        for change in changes {
+            let (key, value) = change.split_once('=').context("--set takes KEY=VALUE")?;
+            settings = settings.with(key, value)?;
+        }
+        settings.validate()?;
+
+        let (mut dataset, encoder) = (Dataset::of(self.questions), folder.join("encoder"));
+        match self.work {
+            Work::Worst => dataset.lengths = Lengths::Longest,
+            Work::Words => {
+                generated::write_bert(&encoder, 768, 12)?;
+                settings.text.model = encoder.display().to_string();
+                settings.objects.encoder = "pixels".into();
+            }
+            Work::Regions => {
+                generated::write_resnet(&encoder)?;
+                settings.objects.encoder = encoder.display().to_string();
+                settings.text = Default::default();
+                dataset.picture = [1920, 1080];
+            }
+            Work::Train | Work::Proof | Work::Eval => {}
+        }
+        dataset.write(folder, "train")?;
+        if matches!(self.work, Work::Words | Work::Regions) {
+            Dataset { questions: 1, ..dataset }.write(&folder.join(WARM_UP), "train")?;
+        } else {
+            generated::examples(folder, &settings, Stores::FULL_WIDTH)?;
+        }
+        Ok(Request { work: self.work, settings })
+    }
+}
+
+impl Request {
+    pub fn write(&self, folder: &Path) -> Result<()> {
+        Ok(std::fs::write(folder.join(REQUEST), serde_json::to_vec(self)?)?)
+    }
+
+    pub fn as_proof(&self) -> Result<Self> {
+        let mut settings = self.settings.clone().with("model.dropout", "0")?;
+        if let ModelConfig::Vanilla(model) = &mut settings.model {
+            model.object_dropout = 0.0;
+        }
+        Ok(Self { work: Work::Proof, settings })
+    }
+}
