@@ -98,7 +98,7 @@ class Learner:
             if align["similarity"] != "none":
                 target = outputs[1 - task][1][rows, labels[1 - task], None].float()
                 logits = similarity(maps.float(), target, mask, align) / align["temperature"]
-                terms.append(align["lambda"] * functional.cross_entropy(logits, labels[task]))
+                terms.append(align["lambda"] / 2 * functional.cross_entropy(logits, labels[task]))
         return torch.stack(terms).sum()
 
     def step(self, passes: Passes) -> Tensor:

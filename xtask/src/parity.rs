@@ -11,6 +11,9 @@ use vcr_train::stepper::Stepper;
 use crate::generated::{self, Dataset, Stores};
 
 const STEPS: usize = 3;
+/// With a small ε, Adam would turn rounding in a tiny gradient into a whole step.
+const PLAIN_STEPS: [(&str, &str); 3] =
+    [("model.dropout", "0"), ("optimizer.epsilon", "1"), ("optimizer.learning_rate", "0.05")];
 const VANILLA: [(&str, &str); 3] =
     [("model.head_width", "16"), ("model.object_dropout", "0"), ("model.width", "16")];
 const UNITER: [(&str, &str); 5] = [
@@ -36,9 +39,11 @@ impl Job for CheckModels {
         }
         let mut failed = 0;
         for (preset, sizes) in [("vanilla", &VANILLA[..]), ("uniter", &UNITER)] {
-            let settings = Settings::preset(preset)?.with("model.dropout", "0");
-            let settings =
-                sizes.iter().try_fold(settings?, |s, (key, value)| s.with(key, value))?;
+            let settings = Settings::preset(preset);
+            let settings = PLAIN_STEPS
+                .iter()
+                .chain(sizes)
+                .try_fold(settings?, |s, (key, value)| s.with(key, value))?;
             for &(precision, tolerance) in &precisions {
                 let gap = gap::<B>(&settings, precision, device)?;
                 let verdict = if gap < tolerance { "ok" } else { "FAILED" };

@@ -52,14 +52,18 @@ impl<B: Backend> WordEncoder<B> {
             );
             return Err(Error::file(&folder.join("config.json"), message));
         }
-        let layers: Vec<_> =
-            (1..config.num_hidden_layers).map(|_| TransformerLayer::new(&config, device)).collect();
+        let embeddings = weights.load("embeddings.", TextEmbeddings::new(&config, device))?;
+        drop(weights);
+        // Mapped anew for each layer, the file is never resident beside its copy.
+        let layer = |index| {
+            let (weights, prefix) =
+                (BertConfig::read(folder)?.1, format!("encoder.layer.{index}."));
+            Ok(weights.load(&prefix, TransformerLayer::new(&config, device))?.no_grad())
+        };
         Ok(Self {
             vocabulary,
-            embeddings: weights
-                .load("embeddings.", TextEmbeddings::new(&config, device))?
-                .no_grad(),
-            layers: weights.load("encoder.layer.", layers)?.no_grad(),
+            embeddings: embeddings.no_grad(),
+            layers: (0..config.num_hidden_layers - 1).map(layer).collect::<Result<_>>()?,
             config,
             max_pieces,
             device: device.clone(),

@@ -3,9 +3,6 @@
 use std::path::Path;
 
 use burn::prelude::*;
-use burn::tensor::activation::relu;
-use burn::tensor::module::{conv2d, max_pool2d};
-use burn::tensor::ops::ConvOptions;
 use image::imageops::{self, FilterType};
 use rayon::prelude::*;
 use vcr_data::AnnotatedImage;
@@ -13,6 +10,7 @@ use vcr_data::AnnotatedImage;
 use super::roi_align::roi_align;
 use super::{RegionEncoder, to_host};
 use crate::Result;
+use crate::layers::{Convolution, max_pool};
 use crate::weights::Weights;
 
 const CANVAS_WIDTH: usize = 768;
@@ -26,55 +24,34 @@ const BATCH_NORM_EPSILON: f64 = 1e-5;
 const REGIONS_PER_PASS: usize = 64;
 
 /// A convolution with its frozen batch norm folded in.
-#[derive(Debug)]
-struct Conv<B: Backend> {
-    weight: Tensor<B, 4>,
-    bias: Tensor<B, 1>,
+fn load_convolution<B: Backend>(
+    weights: &Weights,
+    [conv, norm]: [&str; 2],
+    inputs: usize,
     stride: usize,
-}
-
-impl<B: Backend> Conv<B> {
-    fn load(
-        weights: &Weights,
-        conv: &str,
-        norm: &str,
-        inputs: usize,
-        device: &B::Device,
-    ) -> Result<Self> {
-        let weight: Tensor<B, 4> = weights.tensor(&format!("{conv}.weight"), device)?;
-        let [outputs, found_inputs, ..] = weight.dims();
-        let mismatch = || weights.error(format!("`{conv}` does not fit a plain ResNet"));
-        let statistic = |name: &str| {
-            let tensor: Tensor<B, 1> = weights.tensor(&format!("{norm}.{name}"), device)?;
-            if tensor.dims() == [outputs] && found_inputs == inputs {
-                Ok(tensor)
-            } else {
-                Err(mismatch())
-            }
-        };
-        let scale = statistic("weight")? / (statistic("running_var")? + BATCH_NORM_EPSILON).sqrt();
-        Ok(Self {
-            bias: statistic("bias")? - statistic("running_mean")? * scale.clone(),
-            weight: weight * scale.reshape([outputs, 1, 1, 1]),
-            stride: 1,
-        })
-    }
-
-    fn outputs(&self) -> usize {
-        self.weight.dims()[0]
-    }
-
-    fn forward(&self, input: Tensor<B, 4>) -> Tensor<B, 4> {
-        let options = ConvOptions::new([self.stride; 2], [self.weight.dims()[2] / 2; 2], [1; 2], 1);
-        conv2d(input, self.weight.clone(), Some(self.bias.clone()), options)
-    }
+    device: &B::Device,
+) -> Result<Convolution<B>> {
+    let weight: Tensor<B, 4> = weights.tensor(&format!("{conv}.weight"), device)?;
+    let [outputs, found_inputs, height, width] = weight.dims();
+    let fits = found_inputs == inputs && height == width && width % 2 == 1 && outputs > 0;
+    let statistic = |name: &str| {
+        let tensor: Tensor<B, 1> = weights.tensor(&format!("{norm}.{name}"), device)?;
+        match fits && tensor.dims() == [outputs] {
+            true => Ok(tensor),
+            false => Err(weights.error(format!("`{conv}` does not fit a plain ResNet"))),
+        }
+    };
+    let scale = statistic("weight")? / (statistic("running_var")? + BATCH_NORM_EPSILON).sqrt();
+    let bias = statistic("bias")? - statistic("running_mean")? * scale.clone();
+    Ok(Convolution::new(weight * scale.reshape([outputs, 1, 1, 1]), bias, stride))
 }
 
 /// A basic block of two convolutions, or a bottleneck of three.
 #[derive(Debug)]
 struct Block<B: Backend> {
-    convs: Vec<Conv<B>>,
-    downsample: Option<Conv<B>>,
+    earlier: Vec<Convolution<B>>,
+    last: Convolution<B>,
+    downsample: Option<Convolution<B>>,
 }
 
 impl<B: Backend> Block<B> {
@@ -85,41 +62,34 @@ impl<B: Backend> Block<B> {
         stride: usize,
         device: &B::Device,
     ) -> Result<Self> {
-        let load = |conv: &str, norm: &str, inputs| {
-            Conv::load(
-                weights,
-                &format!("{name}.{conv}"),
-                &format!("{name}.{norm}"),
-                inputs,
-                device,
-            )
+        let load = |parts: [&str; 2], inputs, stride| {
+            let [conv, norm] = parts.map(|part| format!("{name}.{part}"));
+            load_convolution(weights, [&conv, &norm], inputs, stride, device)
         };
         // R2C strides in a block's first convolution, where torchvision does so in its 3 × 3.
-        let mut convs = vec![Conv { stride, ..load("conv1", "bn1", inputs)? }];
-        convs.push(load("conv2", "bn2", convs[0].outputs())?);
+        let mut earlier = vec![load(["conv1", "bn1"], inputs, stride)?];
+        let mut last = load(["conv2", "bn2"], earlier[0].outputs(), 1)?;
         if weights.has(&format!("{name}.conv3.weight")) {
-            convs.push(load("conv3", "bn3", convs[1].outputs())?);
+            let third = load(["conv3", "bn3"], last.outputs(), 1)?;
+            earlier.push(std::mem::replace(&mut last, third));
         }
-        let mut block = Self { convs, downsample: None };
-        if stride > 1 || block.outputs() != inputs {
-            block.downsample =
-                Some(Conv { stride, ..load("downsample.0", "downsample.1", inputs)? });
+        let downsample = (stride > 1 || last.outputs() != inputs)
+            .then(|| load(["downsample.0", "downsample.1"], inputs, stride))
+            .transpose()?;
+        if downsample.as_ref().is_some_and(|conv| conv.outputs() != last.outputs()) {
+            return Err(weights.error(format!("`{name}.downsample` does not fit a plain ResNet")));
         }
-        Ok(block)
+        Ok(Self { earlier, last, downsample })
     }
 
     fn outputs(&self) -> usize {
-        self.convs[self.convs.len() - 1].outputs()
+        self.last.outputs()
     }
 
     fn forward(&self, input: Tensor<B, 4>) -> Tensor<B, 4> {
-        let first = self.convs[0].forward(input.clone());
-        let update = self.convs[1..].iter().fold(first, |x, conv| conv.forward(relu(x)));
-        let shortcut = match &self.downsample {
-            Some(conv) => conv.forward(input),
-            None => input,
-        };
-        relu(update + shortcut)
+        let update = self.earlier.iter().fold(input.clone(), |x, conv| conv.rectified(x, None));
+        let shortcut = self.downsample.iter().fold(input, |x, conv| conv.linear(x));
+        self.last.rectified(update, Some(shortcut))
     }
 }
 
@@ -127,16 +97,17 @@ impl<B: Backend> Block<B> {
 /// RoIAlign, passed through the last stage at stride 1, and averaged.
 #[derive(Debug)]
 pub struct ResNetEncoder<B: Backend> {
-    stem: Conv<B>,
+    stem: Convolution<B>,
     trunk: Vec<Block<B>>,
     head: Vec<Block<B>>,
+    device: B::Device,
 }
 
 impl<B: Backend> ResNetEncoder<B> {
     /// Loads the `model.safetensors` of a ResNet of any depth, with timm's or torchvision's names.
     pub fn load(folder: &Path, device: &B::Device) -> Result<Self> {
         let weights = Weights::read(folder, &[])?;
-        let stem = Conv { stride: 2, ..Conv::load(&weights, "conv1", "bn1", 3, device)? };
+        let stem = load_convolution(&weights, ["conv1", "bn1"], 3, 2, device)?;
         let mut channels = stem.outputs();
         let mut stage = |number: usize, stride: usize| {
             let name = |index| format!("layer{number}.{index}");
@@ -158,18 +129,17 @@ impl<B: Backend> ResNetEncoder<B> {
                 .collect::<Result<Vec<_>>>()
         };
         let trunk = [stage(1, 1)?, stage(2, 2)?, stage(3, 2)?].into_iter().flatten().collect();
-        Ok(Self { stem, trunk, head: stage(4, 1)? })
+        Ok(Self { stem, trunk, head: stage(4, 1)?, device: device.clone() })
     }
 
     fn encode_canvas(&self, canvas: Canvas) -> Vec<f32> {
-        let pixels = TensorData::new(canvas.pixels, [1, 3, CANVAS_HEIGHT, CANVAS_WIDTH]);
-        let stem = relu(self.stem.forward(Tensor::from_data(pixels, &self.stem.bias.device())));
-        let pooled = max_pool2d(stem, [3; 2], [2; 2], [1; 2], [1; 2], false);
+        let pixels = TensorData::new(canvas.pixels, [1, CANVAS_HEIGHT, CANVAS_WIDTH, 3]);
+        let pooled = max_pool(self.stem.rectified(Tensor::from_data(pixels, &self.device), None));
         let map = self.trunk.iter().fold(pooled, |x, block| block.forward(x)).squeeze_dim(0);
         let passes = canvas.regions.chunks(REGIONS_PER_PASS).map(|regions| {
             let cells =
                 self.head.iter().fold(roi_align(map.clone(), regions), |x, block| block.forward(x));
-            cells.flatten::<3>(2, 3).mean_dim(2).squeeze_dim(2)
+            cells.flatten::<3>(1, 2).mean_dim(1).squeeze_dim(1)
         });
         passes.flat_map(to_host).collect()
     }
@@ -181,6 +151,10 @@ impl<B: Backend> RegionEncoder for ResNetEncoder<B> {
     }
 
     fn encode(&self, images: &[AnnotatedImage]) -> Vec<Vec<f32>> {
+        if self.stem.is_serial() {
+            let one_by_one = images.par_iter().with_max_len(1);
+            return one_by_one.map(|image| self.encode_canvas(Canvas::new(image))).collect();
+        }
         let canvases: Vec<_> = images.par_iter().map(Canvas::new).collect();
         canvases.into_iter().map(|canvas| self.encode_canvas(canvas)).collect()
     }
@@ -188,7 +162,7 @@ impl<B: Backend> RegionEncoder for ResNetEncoder<B> {
 
 /// An image centred on black and normalised.
 struct Canvas {
-    /// `[3, height, width]`
+    /// `[height, width, 3]`
     pixels: Vec<f32>,
     /// In cells of the feature map.
     regions: Vec<[f32; 4]>,
@@ -205,10 +179,8 @@ impl Canvas {
         let resized =
             imageops::resize(&image.pixels, width as u32, height as u32, FilterType::Triangle);
         imageops::replace(&mut canvas, &resized, left as i64, top as i64);
-        let plane = |c: usize| {
-            canvas.pixels().map(move |pixel| {
-                (f32::from(pixel[c]) / 255.0 - IMAGENET_MEAN[c]) / IMAGENET_STD[c]
-            })
+        let normalised = |pixel: &image::Rgb<u8>| {
+            [0, 1, 2].map(|c| (f32::from(pixel[c]) / 255.0 - IMAGENET_MEAN[c]) / IMAGENET_STD[c])
         };
 
         let offsets = [left, top, left, top];
@@ -216,7 +188,7 @@ impl Canvas {
             std::array::from_fn(|k| (region[k] * scale as f32 + offsets[k] as f32) / STRIDE)
         };
         Self {
-            pixels: (0..3).flat_map(plane).collect(),
+            pixels: canvas.pixels().flat_map(normalised).collect(),
             regions: image.regions.iter().map(to_cells).collect(),
         }
     }

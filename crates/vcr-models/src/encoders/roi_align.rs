@@ -8,11 +8,11 @@ const BINS: usize = 7;
 
 /// # Shapes
 ///
-/// - map: `[channels, height, width]`
+/// - map: `[height, width, channels]`
 /// - boxes: `[x1, y1, x2, y2]`, in cells of the map
-/// - output: `[boxes, channels, 7, 7]`
+/// - output: `[boxes, 7, 7, channels]`
 pub fn roi_align<B: Backend>(map: Tensor<B, 3>, boxes: &[[f32; 4]]) -> Tensor<B, 4> {
-    let [channels, height, width] = map.dims();
+    let [height, width, channels] = map.dims();
     let mut weights = Vec::with_capacity(boxes.len() * BINS * BINS * height * width);
     for &[x1, y1, x2, y2] in boxes {
         // Bilinear sampling on a grid is separable.
@@ -25,9 +25,8 @@ pub fn roi_align<B: Backend>(map: Tensor<B, 3>, boxes: &[[f32; 4]]) -> Tensor<B,
     }
     let weights = TensorData::new(weights, [boxes.len() * BINS * BINS, height * width]);
     (Tensor::<B, 2>::from_data(weights, &map.device()))
-        .matmul(map.reshape([channels, height * width]).transpose())
+        .matmul(map.reshape([height * width, channels]))
         .reshape([boxes.len(), BINS, BINS, channels])
-        .permute([0, 3, 1, 2])
 }
 
 /// For each bin along one axis, the weight of each cell.

@@ -3,6 +3,7 @@
 //! build one weight gradient per sequence.
 
 mod bert;
+mod convolution;
 mod dense;
 mod fused;
 mod lstm;
@@ -14,6 +15,7 @@ use burn::prelude::*;
 use burn::tensor::activation::softmax;
 
 pub(crate) use bert::{BertConfig, TextEmbeddings, TextTokens};
+pub(crate) use convolution::{Convolution, max_pool};
 pub(crate) use dense::{LayerNorm, affine, dropout, gelu, is_active, linear};
 pub(crate) use lstm::BiLstm;
 pub(crate) use packing::{Packing, padded_rows};

@@ -81,10 +81,9 @@ fn ask_needs_no_boxes_unless_a_tag_does() {
     let sandbox = Sandbox::trained(PRESETS[0]);
     let choices = "--answer red --answer blue";
     let reply = json_of(&mut ask(&sandbox, &format!("{choices} --json"), "What is it?"));
-    assert_eq!(
-        [&reply["answers"]["maps"], &reply["rationale"]],
-        [&json!([[1.0], [1.0]]), &json!(null)]
-    );
+    let maps: [[f32; 1]; 2] = serde_json::from_value(reply["answers"]["maps"].clone()).unwrap();
+    assert!(maps.iter().all(|[whole_image]| (whole_image - 1.0).abs() < 1e-6), "{maps:?}");
+    assert_eq!(reply["rationale"], json!(null));
 
     for (options, question, word) in [
         (choices, "What is [0]?", "--boxes"),

@@ -110,12 +110,20 @@ impl<'a> View<'a> {
 
     /// `sums += self · right`
     pub fn add_product(self, right: View, sums: &mut [f32]) {
+        match self.shape[1] * sums.len() >= PARALLEL_PRODUCT {
+            true => self.multiply(right, sums, gemm::Parallelism::Rayon(0)),
+            false => self.add_product_alone(right, sums),
+        }
+    }
+
+    /// The same, on this thread.
+    pub fn add_product_alone(self, right: View, sums: &mut [f32]) {
+        self.multiply(right, sums, gemm::Parallelism::None);
+    }
+
+    fn multiply(self, right: View, sums: &mut [f32], parallelism: gemm::Parallelism) {
         let ([rows, inner], columns) = (self.shape, right.shape[1]);
         assert!(inner == right.shape[0] && sums.len() == rows * columns);
-        let parallelism = match rows * inner * columns >= PARALLEL_PRODUCT {
-            true => gemm::Parallelism::Rayon(0),
-            false => gemm::Parallelism::None,
-        };
         // SAFETY: a view's shape and strides stay within its slice, and the sizes were just checked.
         unsafe {
             gemm::gemm(

@@ -4,6 +4,7 @@
 //! A kernel is a function from matrices to its output and a closure for its backward pass.
 
 mod attention;
+mod convolution;
 mod dense;
 mod lstm;
 mod math;
@@ -19,9 +20,11 @@ use burn::backend::autodiff::grads::Gradients;
 use burn::backend::autodiff::ops::{Backward, Ops, OpsKind};
 use burn::prelude::*;
 use burn::tensor::TensorPrimitive;
+use burn::tensor::ops::FloatTensor;
 use burn_flex::Flex;
 
 pub use attention::attention;
+pub use convolution::{Filter, Grid, max_pool};
 pub use dense::{affine, dropout, gelu, layer_norm};
 pub use lstm::lstm;
 pub use math::Mask;
@@ -45,7 +48,7 @@ pub fn run<B: Backend, const N: usize>(
     let output = if TypeId::of::<B>() == TypeId::of::<Flex>() {
         same(kernel(inputs.map(|input| Matrix::from_tensor(same(input)))).0.into_tensor())
     } else {
-        let inputs: [burn::tensor::ops::FloatTensor<Autodiff<Flex>>; N] = inputs.map(same);
+        let inputs: [FloatTensor<Autodiff<Flex>>; N] = inputs.map(same);
         let nodes = inputs.each_ref().map(|input| input.node.clone());
         let (output, reverse) = kernel(inputs.map(|input| Matrix::from_tensor(input.primitive)));
         let (output, saved) = (output.into_tensor(), Saved(Arc::new(Mutex::new(Some(reverse)))));
@@ -55,6 +58,23 @@ pub fn run<B: Backend, const N: usize>(
         })
     };
     Tensor::from_primitive(TensorPrimitive::Float(output))
+}
+
+/// Runs a kernel that has no backward pass.
+pub fn frozen<B: Backend>(
+    input: Tensor<B, 2>,
+    kernel: impl FnOnce(Matrix) -> Matrix,
+) -> Tensor<B, 2> {
+    run([input.detach()], |[input]| (kernel(input), Box::new(|_, _| [None])))
+}
+
+/// A tensor's values, without its place in any graph.
+pub fn to_matrix<B: Backend>(tensor: Tensor<B, 2>) -> Matrix {
+    let tensor = tensor.into_primitive().tensor();
+    Matrix::from_tensor(match TypeId::of::<B>() == TypeId::of::<Flex>() {
+        true => same(tensor),
+        false => same::<_, FloatTensor<Autodiff<Flex>>>(tensor).primitive,
+    })
 }
 
 fn same<T: 'static, U: 'static>(value: T) -> U {
