@@ -35,7 +35,7 @@ impl Job for CheckModels {
         let exact = if B::name(device).contains("cuda") { 1e-2 } else { 1e-3 };
         let mut precisions = vec![(Precision::F32, exact)];
         if B::supports_dtype(device, DType::BF16) {
-            precisions.push((Precision::Bf16, 1e-1));
+            precisions.push((Precision::Bf16, 2e-2));
         }
         let mut failed = 0;
         for (preset, sizes) in [("vanilla", &VANILLA[..]), ("uniter", &UNITER)] {
@@ -78,7 +78,11 @@ fn gap<B: AutodiffBackend>(
     let (update, mut gaps) = ([vec![vec![0, 1, 2]]], Vec::new());
     for _ in 0..STEPS {
         let (expected, found) = (reference.train(&update)?, checked.train(&update)?);
-        gaps.extend([found.loss / expected.loss, found.gradient_norm / expected.gradient_norm]);
+        gaps.push(found.loss / expected.loss);
+        // In so small a model, one ReLU that rounding flips moves the gradient by a tenth.
+        if precision == Precision::F32 {
+            gaps.push(found.gradient_norm / expected.gradient_norm);
+        }
     }
     // In this order NaN is the largest.
     Ok(gaps.into_iter().map(|ratio| (ratio - 1.0).abs()).max_by(f64::total_cmp).unwrap_or(f64::NAN))

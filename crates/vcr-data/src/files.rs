@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::hash::Hasher;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufReader, BufWriter, Write};
 use std::path::Path;
 
 use xxhash_rust::xxh3::Xxh3;
@@ -56,7 +56,14 @@ impl Fingerprint {
 
     /// Adds the content of a file.
     pub fn add_file(&mut self, path: &Path) -> Result<&mut Self> {
-        Ok(self.add(&map(path)?[..]))
+        // Streamed, so that an encoder's weights are not resident twice.
+        let mut read = || {
+            let mut file = BufReader::with_capacity(1 << 16, File::open(path)?);
+            self.add_number(file.get_ref().metadata()?.len());
+            io::copy(&mut file, &mut self.0)
+        };
+        read().map_err(Error::io(path))?;
+        Ok(self)
     }
 
     /// The digest.

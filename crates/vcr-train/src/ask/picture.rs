@@ -85,7 +85,7 @@ impl Reply {
             };
             area.draw(&Rectangle::new(
                 [(x1, y1), (x2, y2)],
-                HEAT.mix(0.45 * weight(object)).filled(),
+                HEAT.mix(0.25 * weight(object)).filled(),
             ))?;
             area.draw(&Rectangle::new([(x1, y1), (x2, y2)], colour.stroke_width(thickness)))?;
             let width = font(16).box_size(&label)?.0 as i32 + 6;

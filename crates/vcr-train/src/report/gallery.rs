@@ -177,3 +177,35 @@ fn picture(split: &Split, image: usize) -> Result<Value> {
 fn per_mille(shares: impl Iterator<Item = f64>) -> Vec<u16> {
     shares.map(|share| (1000.0 * share).round() as u16).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Settings;
+
+    #[test]
+    fn the_gallery_keeps_to_its_budget_and_lists_only_what_it_holds() {
+        let folder = tempfile::tempdir().unwrap();
+        vcr_data::scenes::Scenes::new(1, 30, 1, 0).write(folder.path(), |_| ()).unwrap();
+        let split = Split::read(folder.path(), "val").unwrap();
+        let verdict = Verdict { probabilities: vec![0.25; 4], maps: None };
+        let judged = Judged {
+            annot_id: String::new(),
+            answer_label: 0,
+            rationale_label: 0,
+            evidence_object: None,
+            answers: verdict.clone(),
+            rationales: verdict,
+        };
+        let settings = Settings::preset("scenes-vanilla").unwrap();
+        let trials = Trials { shown: vec![judged; 30], ..Trials::new(&settings) };
+        let tables = [Comparison { title: "t".into(), rows: vec![("run".into(), trials.into())] }];
+
+        let whole = data(&split, &tables, usize::MAX).unwrap().to_string().len();
+        let half = data(&split, &tables, whole / 2).unwrap();
+        let held = half["questions"].as_object().unwrap().len();
+        assert!((5..20).contains(&held) && half.to_string().len() < whole / 2 + 1000, "{held}");
+        let all = &half["pairings"][0]["filters"][0];
+        assert_eq!((all["questions"].as_array().unwrap().len(), &all["total"]), (held, &json!(30)));
+    }
+}
