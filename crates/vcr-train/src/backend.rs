@@ -139,10 +139,13 @@ fn probe_wgpu() -> Probe {
         let info = init_setup::<AutoGraphicsApi>(&Default::default(), Default::default())
             .adapter
             .get_info();
-        Gpu {
-            description: format!("WGPU, {} ({})", info.name, info.backend),
-            is_software: format!("{:?}", info.device_type) == "Cpu",
+        let is_software = format!("{:?}", info.device_type) == "Cpu";
+        let mut description = format!("WGPU, {} ({})", info.name, info.backend);
+        if is_software && cfg!(feature = "autotune") {
+            description += "; autotuning takes many minutes on a software device, \
+                            and `--no-default-features` builds without it";
         }
+        Gpu { description, is_software }
     };
     PROBE
         .get_or_init(|| {
