@@ -45,7 +45,10 @@ impl BenchScale {
             .with_context(|| format!("cannot write in {}", self.scratch.display()))?;
         let (folder, questions) = (scratch.path(), self.questions as usize);
         generated::write_bert(&folder.join("bert"), 8, 2)?;
-        let (tenth, whole) = (epoch(folder, questions / 10)?, epoch(folder, questions)?);
+        // A tenth takes only seconds, so it is timed on both sides of the whole, against drift.
+        let before = epoch(&folder.join("before"), questions / 10)?;
+        let whole = epoch(&folder.join("whole"), questions)?;
+        let after = epoch(&folder.join("after"), questions / 10)?;
         let [loader, disk] =
             reading(&folder.join("wide"), questions.min(MOST_FULL_WIDTH_QUESTIONS))?;
 
@@ -55,8 +58,13 @@ impl BenchScale {
             row("to the first step", "s", whole.first_step),
             row("peak memory, apart from mapped files", "MB", whole.peak_mb),
             row("an epoch", "s", whole.seconds),
-            row("an epoch of a tenth", "s", tenth.seconds),
-            row("their ratio", "", whole.seconds / tenth.seconds),
+            row("an epoch of a tenth, before it", "s", before.seconds),
+            row("an epoch of a tenth, after it", "s", after.seconds),
+            row(
+                "the ratio to their mean",
+                "",
+                2.0 * whole.seconds / (before.seconds + after.seconds),
+            ),
             row("full-width batches, shuffled, cold cache", "questions/s", loader),
             row("the same files in sequence, cold cache", "questions/s", disk),
         ];
@@ -72,14 +80,13 @@ struct Epoch {
 }
 
 /// Prepares narrow features, and then watches `vcr-train train --epochs 1`.
-fn epoch(folder: &Path, questions: usize) -> Result<Epoch> {
-    let data = folder.join(questions.to_string());
-    Dataset::of(questions).write(&data, "train")?;
+fn epoch(data: &Path, questions: usize) -> Result<Epoch> {
+    Dataset::of(questions).write(data, "train")?;
     // VCR's val is an eighth of its train.
-    Dataset::of(questions / 8).write(&data, "val")?;
+    Dataset::of(questions / 8).write(data, "val")?;
     let vcr_train = |verb: &str| {
         let mut command = Command::new(std::env::current_exe()?);
-        command.env(AS_VCR_TRAIN, "1").current_dir(&data).stdout(Stdio::null());
+        command.env(AS_VCR_TRAIN, "1").current_dir(data).stdout(Stdio::null());
         command.args([verb, "--backend", "cpu", "--data", ".", "--preset", "vanilla"]);
         command.args(NARROW.iter().flat_map(|change| ["--set", change]));
         command.args(["--set", "text.model=../bert"]);
