@@ -96,7 +96,7 @@ impl BackendChoice {
             probe.map_err(|reason| anyhow!("the {name} backend is not available: {reason}"))
         };
         match self {
-            Self::Cpu => Ok((self, format!("CPU, {} threads", rayon::current_num_threads()))),
+            Self::Cpu => Ok((self, format!("CPU, threads: {}", rayon::current_num_threads()))),
             Self::Wgpu => Ok((self, found("wgpu", probe_wgpu())?.description)),
             Self::Cuda => Ok((self, found("cuda", probe_cuda())?.description)),
             Self::Auto => {
