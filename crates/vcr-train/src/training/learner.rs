@@ -11,6 +11,7 @@ use vcr_models::{Backbone, Precision};
 use super::derived_seed;
 use super::objective::{Objective, Tally};
 use super::optimizer::Optimizer;
+use super::phases::Phase;
 use super::replicas::{Replicas, Share};
 use crate::Settings;
 use crate::backend::Host;
@@ -91,9 +92,13 @@ impl<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>> Learner<B, M> {
             for (index, batch) in micro_batches {
                 B::seed(device, derived_seed(pace.dropout_seed, "micro-batch", index));
                 let (share, batch) = (size(&batch) / questions, batch.into_backend(device));
-                let predictions = precision.during(|| networks.forward(&batch));
-                let (loss, terms) = objective.forward(predictions, &batch, pace.lambda)?;
-                let gradients = GradientsParams::from_grads((loss * share).backward(), &networks.0);
+                let (loss, terms) = Phase::Forward.during(|| {
+                    let predictions = precision.during(|| networks.forward(&batch));
+                    let (loss, terms) = objective.forward(predictions, &batch, pace.lambda)?;
+                    anyhow::Ok((loss * share, terms))
+                })?;
+                let gradients = Phase::Backward.during(|| loss.backward());
+                let gradients = GradientsParams::from_grads(gradients, &networks.0);
                 accumulator.accumulate(&networks.0, gradients);
                 tally = tally + terms.inner() * share;
             }

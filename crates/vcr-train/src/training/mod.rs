@@ -5,6 +5,7 @@ mod learner;
 mod ledger;
 mod objective;
 mod optimizer;
+mod phases;
 mod replicas;
 mod state;
 
