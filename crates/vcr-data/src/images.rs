@@ -7,7 +7,7 @@ use image::{ImageFormat, ImageReader, RgbImage};
 use rayon::prelude::*;
 
 use crate::files::{self, Fingerprint};
-use crate::{Error, Metadata, Problem, Record, Result, Split};
+use crate::{Error, Metadata, Outline, Problem, Record, Result, Split};
 
 /// An image with the object list that both tasks see.
 #[derive(Clone, Debug)]
@@ -17,13 +17,15 @@ pub struct AnnotatedImage {
     pub pixels: RgbImage,
     /// `[x1, y1, x2, y2]` in pixels: the whole image first, then every annotated object.
     pub regions: Vec<[f32; 4]>,
+    /// Each annotated object's outline; empty unless an encoder needs them.
+    pub outlines: Vec<Outline>,
 }
 
 impl AnnotatedImage {
     /// Puts the whole image before `boxes`.
     pub fn new(pixels: RgbImage, boxes: &[[f32; 4]]) -> Self {
         let whole = [0.0, 0.0, pixels.width() as f32, pixels.height() as f32];
-        Self { regions: [&[whole], boxes].concat(), pixels }
+        Self { regions: [&[whole], boxes].concat(), pixels, outlines: Vec::new() }
     }
 
     /// Reads an image and any VCR metadata file. Also returns the class name of each box.

@@ -22,6 +22,8 @@ pub struct Record {
     pub line: usize,
     /// Its name, unique within the split.
     pub annot_id: String,
+    /// The number that ends its `img_id`, by which TAB-VCR's files name the image.
+    pub image_number: Option<u64>,
     /// The image, under `vcr1images/`.
     pub img_fn: String,
     /// The image's boxes, under `vcr1images/`.
@@ -55,6 +57,7 @@ pub struct Labels {
 #[serde(expecting = "a JSON object, one per line")]
 struct Line {
     annot_id: String,
+    img_id: Option<serde_json::Value>,
     img_fn: String,
     metadata_fn: String,
     objects: Vec<String>,
@@ -78,6 +81,7 @@ impl Record {
         Ok(Self {
             line,
             annot_id: raw.annot_id,
+            image_number: raw.img_id.and_then(|id| id.as_str()?.rsplit('-').next()?.parse().ok()),
             img_fn: raw.img_fn,
             metadata_fn: raw.metadata_fn,
             objects: raw.objects,

@@ -75,6 +75,7 @@ impl Record {
         Ok(Self {
             line: 0,
             annot_id: String::new(),
+            image_number: None,
             img_fn: String::new(),
             metadata_fn: String::new(),
             question: sentence(question)?,

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use super::Provenance;
 use crate::files::{self, Fingerprint};
 use crate::record::parse_json;
 use crate::{Problem, Result};
@@ -30,6 +31,9 @@ pub struct Manifest {
     pub entries: usize,
     /// Entries in each shard but the last.
     pub entries_per_shard: usize,
+    /// Present if the features came from another tool's files.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub imported: Option<Provenance>,
 }
 
 impl Manifest {
@@ -45,6 +49,7 @@ impl Manifest {
             entries,
             // Small enough that an interruption loses little, large enough for few files.
             entries_per_shard: entries.div_ceil(256).clamp(128, 512),
+            imported: None,
         }
     }
 
@@ -101,6 +106,8 @@ impl Manifest {
                 "from other data: {}, not {}",
                 found.data_fingerprint, expected.data_fingerprint
             )
+        } else if found.imported != expected.imported {
+            "from other files".into()
         } else if shape(&found) != shape(expected) {
             format!("with {}, not {}", shape(&found), shape(expected))
         } else {

@@ -3,6 +3,7 @@
 //! A store is a list of entries, each a matrix of f16 with any number of rows. Its folder holds
 //! `store.json` and safetensors shards with a fixed number of entries each.
 
+mod imported;
 mod manifest;
 mod shard;
 
@@ -11,6 +12,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 pub use half::f16;
+pub use imported::{IMPORTED, Layout, Origin, Provenance};
 pub use manifest::Manifest;
 use shard::Shard;
 
