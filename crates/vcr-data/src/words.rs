@@ -31,6 +31,8 @@ pub struct Word<'a> {
     pub region: usize,
     /// Whether it comes from a tag on a person.
     pub is_person: bool,
+    /// For a word from a tag: its object, and how many others that tag names before it.
+    pub(crate) tag: Option<(usize, usize)>,
 }
 
 /// The text of one candidate.
@@ -75,14 +77,21 @@ impl Record {
         let mut words = Vec::with_capacity(sentence.tokens().len());
         for token in sentence.tokens() {
             match token {
-                Token::Word(text) => words.push(Word { text, region: 0, is_person: false }),
-                Token::Tag(indices) => words.extend(indices.iter().map(|&index| {
-                    let index = index as usize;
-                    let is_person = self.objects[index] == "person";
-                    let text =
-                        if is_person { NAMES[index % NAMES.len()] } else { &self.objects[index] };
-                    Word { text, region: index + 1, is_person }
-                })),
+                Token::Word(text) => {
+                    words.push(Word { text, region: 0, is_person: false, tag: None })
+                }
+                Token::Tag(indices) => {
+                    words.extend(indices.iter().enumerate().map(|(place, &index)| {
+                        let index = index as usize;
+                        let is_person = self.objects[index] == "person";
+                        let text = if is_person {
+                            NAMES[index % NAMES.len()]
+                        } else {
+                            &self.objects[index]
+                        };
+                        Word { text, region: index + 1, is_person, tag: Some((index, place)) }
+                    }))
+                }
             }
         }
         words

@@ -10,6 +10,17 @@ use vcr_data::batch::TaskInput;
 pub trait Backbone<B: Backend>: Module<B> {
     /// Scores each candidate on its own: no question or choice may affect another.
     fn forward(&self, input: &TaskInput<B>) -> Prediction<B>;
+
+    /// For adversarial training: zeros, `[candidates, places, width]`, for each input that can be
+    /// shifted. A backbone with none cannot be trained that way.
+    fn zero_shifts(&self, _input: &TaskInput<B>) -> Vec<Tensor<B, 3>> {
+        Vec::new()
+    }
+
+    /// Scores the candidates with such shifts added to their inputs. Its maps are not used.
+    fn forward_shifted(&self, input: &TaskInput<B>, _shifts: &[Tensor<B, 3>]) -> Prediction<B> {
+        self.forward(input)
+    }
 }
 
 /// What a [`Backbone`] makes of one task.
@@ -21,6 +32,9 @@ pub struct Prediction<B: Backend> {
     /// `[batch, choices, maps, objects]`: attention that sums to 1 over the real objects and is
     /// exactly 0 on padding. A model without attention cannot be aligned.
     pub maps: Option<Tensor<B, 4>>,
+    /// `[batch, choices]`: the log-odds that each candidate is right. With these, training classes
+    /// each on its own, in place of a softmax over the scores.
+    pub log_odds: Option<Tensor<B, 2>>,
     /// `[1]`: a loss of the model's own, added to the objective.
     pub auxiliary_loss: Option<Tensor<B, 1>>,
 }
@@ -28,12 +42,17 @@ pub struct Prediction<B: Backend> {
 impl<B: Backend> Prediction<B> {
     /// Scores alone.
     pub fn new(scores: Tensor<B, 2>) -> Self {
-        Self { scores, maps: None, auxiliary_loss: None }
+        Self { scores, maps: None, log_odds: None, auxiliary_loss: None }
     }
 
     /// Adds attention maps.
     pub fn with_maps(self, maps: Tensor<B, 4>) -> Self {
         Self { maps: Some(maps), ..self }
+    }
+
+    /// Asks for the two-class loss.
+    pub fn with_log_odds(self, log_odds: Tensor<B, 2>) -> Self {
+        Self { log_odds: Some(log_odds), ..self }
     }
 
     /// Adds a loss, which must be a mean over the batch.

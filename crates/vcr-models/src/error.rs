@@ -44,6 +44,11 @@ pub(crate) fn require_size(key: &'static str, size: usize) -> Result<()> {
     require((1..=1 << 16).contains(&size), key, "must be from 1 to 65536")
 }
 
+/// For a width that two LSTM directions share.
+pub(crate) fn require_even_size(key: &'static str, size: usize) -> Result<()> {
+    require_size(key, size).and(require(size.is_multiple_of(2), key, "must be even"))
+}
+
 pub(crate) fn require_dropout(key: &'static str, rate: f64) -> Result<()> {
     require((0.0..1.0).contains(&rate), key, "must be at least 0 and below 1")
 }

@@ -8,11 +8,16 @@ pub mod encoders;
 mod error;
 mod layers;
 mod model;
+mod published;
+pub mod r2c;
+pub mod tab_vcr;
 pub mod uniter;
 pub mod vanilla;
+pub mod vl_bert;
 mod weights;
 
 pub use backbone::{Backbone, Prediction};
 pub use error::{Error, Result};
 pub use layers::{Precision, masked_softmax};
 pub use model::{Model, ModelConfig};
+pub use published::Loaded;

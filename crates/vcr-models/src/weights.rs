@@ -1,4 +1,4 @@
-//! Reading a pretrained model's folder.
+//! Reading pretrained weights: a model's folder, or a file that PyTorch saved.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -7,34 +7,91 @@ use std::rc::Rc;
 use burn::module::ParamId;
 use burn::prelude::*;
 use burn::tensor::DType;
+use burn_store::pytorch::PytorchReader;
 use burn_store::{
     ModuleSnapshot, ModuleStore, PyTorchToBurnAdapter, SafetensorsStore, TensorSnapshot,
+    TensorSnapshotError,
 };
 
 use crate::{Error, Result};
 
-/// The tensors of a `model.safetensors`, read when they are used.
+/// The keys under which training scripts keep the weights, beside an optimiser's state.
+const WRAPPERS: [&str; 2] = ["state_dict.", "model_state."];
+
+/// A file's tensors, read when they are used.
 pub(crate) struct Weights {
     path: PathBuf,
     tensors: BTreeMap<String, TensorSnapshot>,
 }
 
 impl Weights {
-    /// `renames` are regular expressions and their replacements, applied in order.
+    /// Reads `model.safetensors`. `renames` are regular expressions and their replacements,
+    /// applied in order.
     pub fn read(folder: &Path, renames: &[(&str, &str)]) -> Result<Self> {
         let path = folder.join("model.safetensors");
         let mut store = (renames.iter())
             .fold(SafetensorsStore::from_file(&path), |store, (from, to)| {
                 store.with_key_remapping(from, *to)
             });
-        let tensors = store.get_all_snapshots().map_err(|error| Error::file(&path, error))?;
-        let tensors =
-            tensors.iter().map(|(name, tensor)| (name.clone(), as_f32(name, tensor))).collect();
+        let tensors = store.get_all_snapshots().map_err(|error| Error::file(&path, error))?.clone();
         Ok(Self { path, tensors })
+    }
+
+    /// Reads what `torch.save` wrote, in its zip or its older format. The pickle in it is parsed
+    /// as data; nothing that it names is called.
+    pub fn read_pytorch(path: &Path) -> Result<Self> {
+        std::fs::File::open(path).map_err(|error| Error::file(path, error))?;
+        let reader = PytorchReader::new(path).map_err(|error| {
+            Error::file(
+                path,
+                format!("not a whole PyTorch file of weights ({error}); download it again"),
+            )
+        })?;
+        let tensors = reader.into_tensors();
+        let wrapper = (WRAPPERS.into_iter())
+            .find(|wrapper| tensors.keys().any(|name| name.starts_with(wrapper)))
+            .unwrap_or_default();
+        let tensors = tensors.into_iter().filter_map(|(name, tensor)| {
+            let name = name.strip_prefix(wrapper)?;
+            let name = name.strip_prefix("module.").unwrap_or(name);
+            Some((name.replace(".gamma", ".weight").replace(".beta", ".bias"), tensor))
+        });
+        Ok(Self { path: path.into(), tensors: tensors.collect() })
     }
 
     pub fn has(&self, name: &str) -> bool {
         self.tensors.contains_key(name)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.tensors.keys().map(String::as_str)
+    }
+
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        self.tensors.get(name).map(|tensor| &tensor.shape[..])
+    }
+
+    /// Changes how names begin, and says whether any began so.
+    pub fn rename(&mut self, from: &str, to: &str) -> bool {
+        let moved: Vec<_> = self.tensors.extract_if(.., |name, _| name.starts_with(from)).collect();
+        let any = !moved.is_empty();
+        self.tensors
+            .extend(moved.into_iter().map(|(name, tensor)| (name.replacen(from, to, 1), tensor)));
+        any
+    }
+
+    pub fn discard(&mut self, prefix: &str) {
+        self.tensors.retain(|name, _| !name.starts_with(prefix));
+    }
+
+    pub fn insert<B: Backend, const D: usize>(&mut self, name: &str, values: Tensor<B, D>) {
+        let tensor = TensorSnapshot::from_data(values.into_data(), vec![], vec![], ParamId::new());
+        self.tensors.insert(name.into(), tensor);
+    }
+
+    /// Removes a tensor, for the parameter at `path`.
+    pub fn take(&mut self, name: &str, path: &str) -> Option<TensorSnapshot> {
+        Some(as_f32(name, path, &self.tensors.remove(name)?))
     }
 
     pub fn tensor<B: Backend, const D: usize>(
@@ -45,25 +102,34 @@ impl Weights {
         let tensor = self.tensors.get(name).filter(|tensor| tensor.shape.num_dims() == D);
         let tensor =
             tensor.ok_or_else(|| self.error(format!("has no {D}-dimensional tensor `{name}`")))?;
-        Ok(Tensor::from_data(tensor.to_data().map_err(|error| self.error(error))?, device))
+        let data = as_f32(name, name, tensor).to_data().map_err(|error| self.error(error))?;
+        Ok(Tensor::from_data(data, device))
     }
 
     /// Sets every parameter of `module` from the tensor named `prefix` + its path.
     pub fn load<B: Backend, M: Module<B>>(&self, prefix: &str, mut module: M) -> Result<M> {
         let tensors = (self.tensors.iter())
-            .filter_map(|(name, tensor)| Some(as_f32(name.strip_prefix(prefix)?, tensor)))
-            .collect();
+            .filter_map(|(name, tensor)| Some(as_f32(name, name.strip_prefix(prefix)?, tensor)));
+        match &self.apply(&mut module, tensors.collect())?[..] {
+            [] => Ok(module),
+            missing @ [first, ..] => {
+                Err(self
+                    .error(format!("lacks {} tensors, such as `{prefix}{first}`", missing.len())))
+            }
+        }
+    }
+
+    /// Returns the parameters that `tensors` has nothing for.
+    pub fn apply<B: Backend>(
+        &self,
+        module: &mut impl Module<B>,
+        tensors: Vec<TensorSnapshot>,
+    ) -> Result<Vec<String>> {
         let outcome = module.apply(tensors, None, Some(Box::new(PyTorchToBurnAdapter)), false);
-        if let Some(error) = outcome.errors.first() {
-            return Err(self.error(format!("{prefix}: {error}")));
+        match outcome.errors.first() {
+            Some(error) => Err(self.error(error)),
+            None => Ok(outcome.missing.into_iter().map(|missing| missing.0).collect()),
         }
-        if let Some((name, _)) = outcome.missing.first() {
-            return Err(self.error(format!(
-                "lacks {} tensors, such as `{prefix}{name}`",
-                outcome.missing.len()
-            )));
-        }
-        Ok(module)
     }
 
     pub fn error(&self, message: impl ToString) -> Error {
@@ -72,16 +138,22 @@ impl Weights {
 }
 
 /// `burn-store` keeps a file's precision, and checkpoints often come in f16.
-fn as_f32(name: &str, tensor: &TensorSnapshot) -> TensorSnapshot {
-    let read = tensor.clone_data_fn();
-    let convert = Rc::new(move || Ok(read()?.convert::<f32>()));
-    let path = name.split('.').map(String::from).collect();
+fn as_f32(name: &str, path: &str, tensor: &TensorSnapshot) -> TensorSnapshot {
+    let (read, name) = (tensor.clone_data_fn(), name.to_owned());
+    let convert = Rc::new(move || {
+        let fault = |fault: String| TensorSnapshotError::DataError(format!("`{name}` {fault}"));
+        let data = read().map_err(|error| fault(format!("is cut off or damaged ({error})")))?;
+        let data = data.convert::<f32>();
+        let is_finite = data.iter::<f32>().all(f32::is_finite);
+        is_finite.then_some(data).ok_or_else(|| fault("holds NaN or infinity".into()))
+    });
+    let path = path.split('.').map(String::from).collect();
     TensorSnapshot::from_closure(
         convert,
         DType::F32,
         tensor.shape.clone(),
         path,
-        Vec::new(),
+        vec![],
         ParamId::new(),
     )
 }

@@ -7,6 +7,7 @@ use half::f16;
 use rayon::prelude::*;
 
 use super::objects::CORNERS;
+use super::regions::Regions;
 use super::{Batch, Candidate, InputShape, Objects, Padding, TaskInput, TextEncoding};
 use crate::store::FeatureStore;
 use crate::{Labels, Phrasing, Result, Split, Task};
@@ -35,9 +36,8 @@ pub struct Extent {
 pub struct Examples {
     split: Split,
     text: Arc<TextEncoding>,
-    regions: FeatureStore,
+    regions: Regions,
     words: Option<Words>,
-    max_objects: usize,
     padding: Padding,
 }
 
@@ -49,11 +49,12 @@ impl Examples {
 
     /// `regions` holds a [`region_entry`] for each of the split's images.
     pub fn new(split: Split, text: Arc<TextEncoding>, regions: FeatureStore) -> Self {
-        Self { split, text, regions, words: None, max_objects: usize::MAX, padding: Padding::Exact }
+        Self { split, text, regions: Regions::new(regions), words: None, padding: Padding::Exact }
     }
 
     /// Adds frozen word features: entry `2q` has a row for each word of each Q→A candidate of
-    /// question `q`, and entry `2q + 1` the same for QA→R under the correct answer.
+    /// question `q`, and entry `2q + 1` the same for QA→R under the correct answer. A store with
+    /// five entries per question has QA→R under each answer.
     pub fn with_word_features(self, words: FeatureStore) -> Self {
         Self { words: Some(Words::Stored(words)), ..self }
     }
@@ -79,8 +80,22 @@ impl Examples {
     }
 
     /// Keeps only the first annotated objects of an image.
-    pub fn with_max_objects(self, max_objects: usize) -> Self {
-        Self { max_objects, ..self }
+    pub fn with_max_objects(mut self, max_objects: usize) -> Self {
+        self.regions.max_objects = max_objects;
+        self
+    }
+
+    /// Puts up to this many of an imported store's detections after the annotated objects.
+    pub fn with_detections(mut self, most: usize) -> Self {
+        self.regions.max_detections = most;
+        self
+    }
+
+    /// Ties words to detections. Entry `q` has a row for each such word of question `q`: its
+    /// sentence (the question, the answers, the rationales), its place there, and its detection.
+    pub fn with_new_tags(mut self, new_tags: FeatureStore) -> Self {
+        self.regions.new_tags = Some(new_tags);
+        self
     }
 
     /// The questions.
@@ -94,7 +109,7 @@ impl Examples {
             Words::Stored(store) => store.manifest().width,
             Words::Computed { width, .. } => *width,
         });
-        self.text.input_shape(self.regions.manifest().width - CORNERS, word_width)
+        self.text.input_shape(self.regions.store.manifest().width - CORNERS, word_width)
     }
 
     /// The size of every question, with its rationales under the correct answer or, without
@@ -107,7 +122,7 @@ impl Examples {
                 Extent {
                     length: tokens + self.region_count(question),
                     text_is_cut,
-                    objects_are_cut: record.objects.len() > self.max_objects,
+                    objects_are_cut: record.objects.len() > self.regions.max_objects,
                 }
             })
             .collect()
@@ -118,7 +133,10 @@ impl Examples {
         let labels =
             questions.iter().map(|&q| self.split.labels_of(q)).collect::<Result<Vec<_>>>()?;
         if let Some(Words::Stored(store)) = &self.words {
-            store.will_read(questions.iter().flat_map(|question| [2 * question, 2 * question + 1]));
+            store.will_read(questions.iter().zip(&labels).flat_map(|(&question, labels)| {
+                [Task::Answer, Task::Rationale(labels.answer)]
+                    .map(|task| self.word_entry(store, question, task))
+            }));
         }
         let objects = self.objects(questions, device)?;
         let input = |task: fn(&Labels) -> Task| -> Result<_> {
@@ -143,26 +161,29 @@ impl Examples {
         questions: &[usize],
         device: &B::Device,
     ) -> Result<Objects<B>> {
-        self.regions.will_read(questions.iter().map(|&question| self.split.image_of(question)));
-        let columns = self.regions.manifest().width;
-        let entry = |&question: &usize| {
-            let stored = self.split.records()[question].objects.len() + 1;
-            let entry = self.regions.entry_of_rows(self.split.image_of(question), stored)?;
-            Ok(&entry[..self.region_count(question) * columns])
-        };
-        let entries = questions.iter().map(entry).collect::<Result<Vec<_>>>()?;
-        Ok(Objects::new(&entries, columns - CORNERS, self.padding, device))
+        let Self { regions, split, padding, .. } = self;
+        regions.store.will_read(questions.iter().map(|&question| split.image_of(question)));
+        let entries = questions.iter().map(|&question| regions.entry(split, question));
+        let entries = entries.collect::<Result<Vec<_>>>()?;
+        let entries: Vec<_> = entries.iter().map(AsRef::as_ref).collect();
+        let names = (questions.iter())
+            .map(|&q| &split.records()[q].objects[..regions.annotated(split, q) - 1]);
+        let objects =
+            Objects::new(&entries, self.shape().object_width, *padding, device).with_classes(names);
+        Ok(if regions.has_whole_image() { objects } else { objects.without_whole_image() })
     }
 
-    /// One task of each question. Stored word features know only the correct answer, so
+    /// One task of each question. Where stored word features know only the correct answer,
     /// rationales under any other need [`with_word_encoder`](Self::with_word_encoder).
     pub fn task_input<B: Backend>(
         &self,
         asked: &[(usize, Task)],
         objects: Objects<B>,
     ) -> Result<TaskInput<B>> {
-        let candidates =
-            asked.iter().flat_map(|&(question, task)| self.candidates(question, task)).collect();
+        let mut candidates = Vec::new();
+        for &(question, task) in asked {
+            candidates.extend(self.candidates(question, task)?);
+        }
         let input = TaskInput::new(objects, candidates, self.padding);
         Ok(match &self.words {
             None => input,
@@ -170,7 +191,7 @@ impl Examples {
                 let entries = (asked.iter().zip(input.candidates.chunks(input.dims()[1])))
                     .map(|(&(question, task), candidates)| {
                         let rows = candidates.iter().map(|c| c.tokens().count()).sum();
-                        store.entry_of_rows(2 * question + usize::from(task != Task::Answer), rows)
+                        store.entry_of_rows(self.word_entry(store, question, task), rows)
                     })
                     .collect::<Result<Vec<_>>>()?;
                 input.with_word_features(&entries, store.manifest().width)
@@ -184,15 +205,22 @@ impl Examples {
         })
     }
 
-    fn region_count(&self, question: usize) -> usize {
-        self.split.records()[question].objects.len().min(self.max_objects) + 1
+    fn word_entry(&self, store: &FeatureStore, question: usize, task: Task) -> usize {
+        match (store.manifest().entries / self.split.records().len(), task) {
+            (entries, Task::Answer) => entries * question,
+            (2, Task::Rationale(_)) => 2 * question + 1,
+            (entries, Task::Rationale(answer)) => entries * question + 1 + answer,
+        }
     }
 
-    fn candidates(&self, question: usize, task: Task) -> Vec<Candidate> {
-        let phrasings = self.split.records()[question].phrasings(task);
-        phrasings
-            .iter()
-            .map(|phrasing| self.text.encode(phrasing, self.region_count(question)))
-            .collect()
+    fn region_count(&self, question: usize) -> usize {
+        self.regions.annotated(&self.split, question)
+            + self.regions.detections(&self.split, question)
+    }
+
+    fn candidates(&self, question: usize, task: Task) -> Result<Vec<Candidate>> {
+        let phrasings = self.regions.phrasings(&self.split, question, task)?;
+        let regions = self.region_count(question);
+        Ok(phrasings.iter().map(|phrasing| self.text.encode(phrasing, regions)).collect())
     }
 }

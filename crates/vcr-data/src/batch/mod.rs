@@ -1,14 +1,17 @@
 //! Batches that pair both tasks over one object list.
 
+mod classes;
 mod examples;
 mod objects;
 mod padding;
+mod regions;
 mod text;
 
 use burn::prelude::*;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
+pub use classes::CLASSES;
 pub use examples::{Examples, Extent};
 pub use objects::{Objects, region_entry};
 pub use padding::Padding;

@@ -4,6 +4,7 @@ use burn::prelude::*;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
+use super::classes::class_of;
 use super::{Padding, transfer};
 use crate::AnnotatedImage;
 
@@ -25,7 +26,8 @@ pub fn region_entry(image: &AnnotatedImage, features: &[f32]) -> Vec<f16> {
         .collect()
 }
 
-/// The objects of each question: the whole image first, then every annotated object.
+/// The objects of each question: the whole image first, then every annotated object, then any
+/// detections.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Objects<B: Backend> {
@@ -37,6 +39,10 @@ pub struct Objects<B: Backend> {
     pub mask: Tensor<B, 2, Bool>,
     /// The real objects of each question.
     pub counts: Vec<usize>,
+    /// For each question, the classes of its first objects; `None` for one that COCO lacks.
+    pub classes: Vec<Vec<Option<usize>>>,
+    /// False for features that describe no whole image. Its place is kept and counted, but masked.
+    pub has_whole_image: bool,
 }
 
 impl<B: Backend> Objects<B> {
@@ -56,8 +62,46 @@ impl<B: Backend> Objects<B> {
         Self {
             features: Tensor::from_data(TensorData::new(features, [batch, most, width]), device),
             boxes: Tensor::from_data(TensorData::new(boxes, [batch, most, CORNERS]), device),
-            mask: mask(&counts, most, device),
+            mask: mask(&counts, true, most, device),
             counts,
+            classes: vec![Vec::new(); batch],
+            has_whole_image: true,
+        }
+    }
+
+    /// Names the class of each question's annotated objects.
+    pub fn with_classes<'a>(self, names: impl IntoIterator<Item = &'a [String]>) -> Self {
+        let classes = names.into_iter().map(|names| {
+            [Some(0)].into_iter().chain(names.iter().map(|name| class_of(name))).collect()
+        });
+        Self { classes: classes.collect(), ..self }
+    }
+
+    /// Masks the first place of each list.
+    pub(super) fn without_whole_image(self) -> Self {
+        let mask = mask(&self.counts, false, self.mask.dims()[1], &self.mask.device());
+        Self { mask, has_whole_image: false, ..self }
+    }
+
+    /// The class of a question's object; `None` for a detection too.
+    pub fn class(&self, question: usize, object: usize) -> Option<usize> {
+        *self.classes[question].get(object)?
+    }
+
+    /// Each list `times` in a row.
+    pub fn repeated(&self, times: usize) -> Self {
+        let ([batch, most], device) = (self.mask.dims(), self.mask.device());
+        let questions = || (0..batch * times).map(|row| row / times);
+        let rows: Vec<_> = questions().map(|question| question as i32).collect();
+        let rows = Tensor::from_ints(&rows[..], &device);
+        let counts: Vec<_> = questions().map(|question| self.counts[question]).collect();
+        Self {
+            features: self.features.clone().select(0, rows.clone()),
+            boxes: self.boxes.clone().select(0, rows),
+            mask: mask(&counts, self.has_whole_image, most, &device),
+            counts,
+            classes: questions().map(|question| self.classes[question].clone()).collect(),
+            has_whole_image: self.has_whole_image,
         }
     }
 
@@ -71,25 +115,41 @@ impl<B: Backend> Objects<B> {
             (0..most).map(move |place| (question * most + source(place).min(most - 1)) as i32)
         });
         let rows = Tensor::from_ints(&rows.collect::<Vec<_>>()[..], &device);
-        let mask = mask(&counts, most, &device);
+        let mask = mask(&counts, self.has_whole_image, most, &device);
         let keep = |values: &Tensor<B, 3>| {
             let kept = values.clone().flatten::<2>(0, 1).select(0, rows.clone());
             kept.reshape(values.shape()) * mask.clone().float().reshape([batch, most, 1])
         };
-        Self { features: keep(&self.features), boxes: keep(&self.boxes), mask, counts }
+        let (features, boxes) = (keep(&self.features), keep(&self.boxes));
+        let classes = self.classes.iter().zip(hidden).map(|(classes, &gone)| {
+            (0..classes.len()).filter(|&place| Some(place) != gone).map(|at| classes[at]).collect()
+        });
+        let (classes, has_whole_image) = (classes.collect(), self.has_whole_image);
+        Self { features, boxes, mask, counts, classes, has_whole_image }
     }
 
     pub(super) fn into_backend<T: Backend>(self, device: &T::Device) -> Objects<T> {
         Objects {
             features: transfer(self.features, device),
             boxes: transfer(self.boxes, device),
-            mask: mask(&self.counts, self.mask.dims()[1], device),
+            mask: mask(&self.counts, self.has_whole_image, self.mask.dims()[1], device),
             counts: self.counts,
+            classes: self.classes,
+            has_whole_image: self.has_whole_image,
         }
     }
 }
 
-fn mask<B: Backend>(counts: &[usize], most: usize, device: &B::Device) -> Tensor<B, 2, Bool> {
-    let is_real = counts.iter().flat_map(|&count| (0..most).map(move |place| place < count));
+fn mask<B: Backend>(
+    counts: &[usize],
+    has_whole_image: bool,
+    most: usize,
+    device: &B::Device,
+) -> Tensor<B, 2, Bool> {
+    // A list is never empty: without any other object, the blank place stands in.
+    let is_real = counts.iter().flat_map(|&count| {
+        let real = usize::from(!has_whole_image && count > 1)..count;
+        (0..most).map(move |place| real.contains(&place))
+    });
     Tensor::from_data(TensorData::new(is_real.collect(), [counts.len(), most]), device)
 }

@@ -7,6 +7,11 @@ use crate::{Phrasing, Record, Sentence, Vocabulary, Word};
 
 /// UNITER's added tokens `person_0` to `person_80`, which follow the vocabulary.
 const PERSON_TOKENS: usize = 81;
+/// The names that VL-BERT's checkpoints know people by.
+const VL_BERT_NAMES: [&str; 13] = [
+    "Casey", "Riley", "Jessie", "Jackie", "Avery", "Jaime", "Peyton", "Kerry", "Jody", "Kendall",
+    "Frankie", "Pat", "Quinn",
+];
 
 /// A token, tied to an object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,6 +58,14 @@ pub enum Units {
     Words,
     /// A word piece. A tag on person k is the added token `person_k`, as in UNITER.
     Pieces,
+    /// A word piece, as in VL-BERT: people have names, "and" joins the objects of one tag, and a
+    /// long text loses its end.
+    NamedPieces,
+}
+
+enum Spelling<'a> {
+    Token(u32),
+    Text(&'a str),
 }
 
 /// How text becomes tokens.
@@ -91,7 +104,7 @@ impl TextEncoding {
         }
     }
 
-    /// How many pieces to drop from the front of a query and of a response so that both fit in
+    /// How many pieces to drop from a query and from a response so that both fit in
     /// `room`: the longer side gives way first.
     pub fn excess(query: usize, response: usize, room: usize) -> (usize, usize) {
         let kept_response = response.min((room / 2).max(room.saturating_sub(query)));
@@ -108,13 +121,13 @@ impl TextEncoding {
     ) -> (usize, bool) {
         let mut measure = |sentence: &'a Sentence| {
             let words = record.words(sentence);
-            let count = |word: &Word<'a>| match self.units == Units::Pieces && word.is_person {
-                true => 1,
-                false => *counts
-                    .entry(word.text)
-                    .or_insert_with(|| self.vocabulary.pieces(word.text).len()),
+            let count = |(spelling, _)| match spelling {
+                Spelling::Token(_) => 1,
+                Spelling::Text(text) => {
+                    *counts.entry(text).or_insert_with(|| self.vocabulary.pieces(text).len())
+                }
             };
-            let pieces: usize = words.iter().map(count).sum();
+            let pieces: usize = words.iter().flat_map(|word| self.spell(word)).map(count).sum();
             [if self.units == Units::Words { words.len() } else { pieces.max(1) }, pieces]
         };
         let question = measure(&record.question);
@@ -128,8 +141,23 @@ impl TextEncoding {
         let room = self.max_pieces - Self::SPECIALS;
         match self.units {
             Units::Words => (tokens, pieces > room + 1),
-            Units::Pieces => (tokens.min(room), tokens > room),
+            Units::Pieces | Units::NamedPieces => (tokens.min(room), tokens > room),
         }
+    }
+
+    /// What stands for a word, each part with its region.
+    fn spell<'a>(&self, word: &Word<'a>) -> impl Iterator<Item = (Spelling<'a>, usize)> + use<'a> {
+        let own = match (self.units, word.tag.filter(|_| word.is_person)) {
+            (Units::Pieces, Some((object, _))) => {
+                Spelling::Token((self.vocabulary.size() + object % PERSON_TOKENS) as u32)
+            }
+            (Units::NamedPieces, Some((object, _))) => {
+                Spelling::Text(VL_BERT_NAMES[object % VL_BERT_NAMES.len()])
+            }
+            _ => Spelling::Text(word.text),
+        };
+        let is_joined = self.units == Units::NamedPieces && matches!(word.tag, Some((_, 1..)));
+        is_joined.then_some((Spelling::Text("and"), 0)).into_iter().chain([(own, word.region)])
     }
 
     /// The tokens of a candidate. A tag beyond the first `regions` objects points at the whole image.
@@ -137,18 +165,16 @@ impl TextEncoding {
         let mut pieces = 0;
         let mut encode = |words: &[Word]| {
             let mut tokens = Vec::with_capacity(words.len());
-            for word in words {
-                let mut ids = match self.units == Units::Pieces && word.is_person {
-                    true => {
-                        vec![(self.vocabulary.size() + (word.region - 1) % PERSON_TOKENS) as u32]
-                    }
-                    false => self.vocabulary.pieces(word.text),
+            for (spelling, region) in words.iter().flat_map(|word| self.spell(word)) {
+                let mut ids = match spelling {
+                    Spelling::Token(id) => vec![id],
+                    Spelling::Text(text) => self.vocabulary.pieces(text),
                 };
                 pieces += ids.len();
                 if self.units == Units::Words {
                     ids.resize(1, self.vocabulary.unknown());
                 }
-                let region = if word.region < regions { word.region } else { 0 };
+                let region = if region < regions { region } else { 0 };
                 tokens.extend(ids.into_iter().map(|id| Piece { id, region }));
             }
             if tokens.is_empty() && !words.is_empty() {
@@ -163,13 +189,19 @@ impl TextEncoding {
         let is_cut = match self.units {
             // Every word keeps its row; the encoder, with one `[SEP]` fewer, does the cutting.
             Units::Words => pieces > self.max_pieces - (Self::SPECIALS - 1),
-            Units::Pieces => {
+            Units::Pieces | Units::NamedPieces => {
                 let query = question.len() + given_answer.len();
                 let excess = Self::excess(query, response.len(), self.max_pieces - Self::SPECIALS);
-                let from_question = excess.0.min(question.len());
-                question.drain(..from_question);
-                given_answer.drain(..excess.0 - from_question);
-                response.drain(..excess.1);
+                let cuts_end = self.units == Units::NamedPieces;
+                let from_question = excess.0.min(question.len().saturating_sub(cuts_end.into()));
+                for (tokens, count) in [
+                    (&mut question, from_question),
+                    (&mut given_answer, excess.0 - from_question),
+                    (&mut response, excess.1),
+                ] {
+                    let start = if cuts_end { tokens.len() - count } else { 0 };
+                    tokens.drain(start..start + count);
+                }
                 excess != (0, 0)
             }
         };
@@ -188,8 +220,9 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         Scenes::new(30, 1, 1, 0).write(folder.path(), |_| ()).unwrap();
         let split = Split::read(folder.path(), "train").unwrap();
-        for (units, limit) in
-            [Units::Words, Units::Pieces].into_iter().flat_map(|u| (8..32).map(move |l| (u, l)))
+        for (units, limit) in [Units::Words, Units::Pieces, Units::NamedPieces]
+            .into_iter()
+            .flat_map(|u| (8..32).map(move |l| (u, l)))
         {
             let text = TextEncoding::new(Vocabulary::learn(&split), units, limit);
             for record in split.records() {

@@ -108,7 +108,7 @@ impl<B: Backend> WordEncoder<B> {
             Padding::Exact,
             &self.device,
         );
-        let embedded = self.embeddings.forward(&tokens);
+        let embedded = self.embeddings.forward(&tokens, None);
         to_host(self.layers.iter().fold(embedded, |states, layer| layer.forward(states, &packing)))
     }
 

@@ -7,7 +7,8 @@ use burn::nn::{
 };
 use burn::prelude::*;
 
-use super::{LayerNorm, indices};
+use super::{LayerNorm, MAX_POSITIONS, indices};
+use crate::error::{require, require_dropout, require_size};
 use crate::weights::Weights;
 use crate::{Error, Result};
 
@@ -29,6 +30,40 @@ pub struct BertConfig {
 }
 
 impl BertConfig {
+    pub fn new(
+        [width, layers, heads, inner_width]: [usize; 4],
+        [token_ids, token_types]: [usize; 2],
+        init_std: f64,
+        dropout: f64,
+    ) -> Self {
+        Self {
+            hidden_size: width,
+            intermediate_size: inner_width,
+            num_hidden_layers: layers,
+            num_attention_heads: heads,
+            vocab_size: token_ids,
+            max_position_embeddings: MAX_POSITIONS,
+            type_vocab_size: token_types,
+            layer_norm_eps: 1e-12,
+            initializer_range: init_std,
+            dropout,
+        }
+    }
+
+    /// Names the first size that is out of range, by its setting.
+    pub fn validate(&self) -> Result<()> {
+        let &Self {
+            hidden_size: width, num_attention_heads: heads, initializer_range: std, ..
+        } = self;
+        require_size("width", width)?;
+        require_size("layers", self.num_hidden_layers)?;
+        require_size("heads", heads)?;
+        require(width.is_multiple_of(heads), "heads", format!("must divide the width, {width}"))?;
+        require_size("inner_width", self.intermediate_size)?;
+        require(std > 0.0 && std.is_finite(), "init_std", "must be above 0")?;
+        require_dropout("dropout", self.dropout)
+    }
+
     /// Reads `config.json` and `model.safetensors`, renamed to our fields.
     pub(crate) fn read(folder: &Path) -> Result<(Self, Weights)> {
         let path = folder.join("config.json");
@@ -136,15 +171,15 @@ impl<B: Backend> TextEmbeddings<B> {
         }
     }
 
-    /// Returns `[tokens, width]`, before dropout.
-    pub fn forward(&self, tokens: &TextTokens) -> Tensor<B, 2> {
+    /// Returns `[tokens, width]`, before dropout. Any `shift` is added to the words.
+    pub fn forward(&self, tokens: &TextTokens, shift: Option<Tensor<B, 2>>) -> Tensor<B, 2> {
         let look_up = |table: &Embedding<B>, rows: &[usize]| {
             let table = table.weight.val();
             let rows = indices(rows.iter().copied(), &table.device());
             table.select(0, rows)
         };
         self.norm.forward(
-            look_up(&self.word_embeddings, &tokens.ids)
+            shift.into_iter().fold(look_up(&self.word_embeddings, &tokens.ids), Tensor::add)
                 + look_up(&self.position_embeddings, &tokens.positions)
                 + look_up(&self.token_type_embeddings, &tokens.types),
         )

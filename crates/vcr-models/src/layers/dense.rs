@@ -63,6 +63,10 @@ impl<B: Backend> LayerNorm<B> {
         Self { gamma, beta: Param::from_tensor(Tensor::zeros([width], device)), epsilon }
     }
 
+    pub fn with_gain(self, gain: f64) -> Self {
+        Self { gamma: Param::from_tensor(self.gamma.val().full_like(gain)), ..self }
+    }
+
     pub fn forward(&self, input: Tensor<B, 2>) -> Tensor<B, 2> {
         let inputs = [input, self.gamma.val().unsqueeze(), self.beta.val().unsqueeze()];
         match fused::is_available::<B>() {

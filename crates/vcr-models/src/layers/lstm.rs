@@ -1,13 +1,14 @@
 //! A bidirectional LSTM over sequences of different lengths. Burn's own takes no lengths, so its
 //! reverse direction would read the padding first.
 
+use burn::module::Param;
 use burn::nn::{Initializer, Linear, LinearConfig};
 use burn::prelude::*;
 use burn::tensor::activation::sigmoid;
 
 use vcr_data::batch::Padding;
 
-use super::{fused, indices, product, starts};
+use super::{fused, indices, orthogonal, product, starts, xavier};
 
 #[derive(Module, Debug)]
 pub struct BiLstm<B: Backend> {
@@ -32,6 +33,19 @@ impl<B: Backend> BiLstm<B> {
         let direction = || Direction {
             input: gates(input).init(device),
             recurrent: gates(hidden).with_bias(false).init(device),
+        };
+        Self { forward: direction(), reverse: direction() }
+    }
+
+    /// R2C's start: Xavier's input weights, orthogonal recurrent ones, and a forget gate's bias of 1.
+    pub fn orthogonal(input: usize, hidden: usize, device: &B::Device) -> Self {
+        let bias = [0.0, 1.0, 0.0, 0.0].map(|value| vec![value; hidden]).concat();
+        let direction = || Direction {
+            input: Linear {
+                bias: Some(Param::from_tensor(Tensor::from_floats(&bias[..], device))),
+                ..xavier(input, 4 * hidden, device)
+            },
+            recurrent: Linear { weight: orthogonal([hidden, 4 * hidden], device), bias: None },
         };
         Self { forward: direction(), reverse: direction() }
     }
@@ -123,7 +137,6 @@ fn split_rows<B: Backend>(rows: Tensor<B, 2>, counts: &[usize]) -> Vec<Tensor<B,
 
 #[cfg(test)]
 mod tests {
-    use burn::module::Param;
     use burn::nn::{GateController, Lstm, LstmConfig};
     use burn::tensor::{Distribution, Tolerance};
     use burn_flex::Flex;

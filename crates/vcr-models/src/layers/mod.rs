@@ -2,25 +2,40 @@
 //! so padding costs nothing and Burn's `Linear` never sees three axes, where its backward would
 //! build one weight gradient per sequence.
 
+mod batch_norm;
 mod bert;
 mod convolution;
 mod dense;
 mod fused;
+mod grounding;
+mod initial;
 mod lstm;
+mod objects;
 mod packing;
 mod precision;
+mod pretrained;
+mod sentences;
+mod stream;
 mod transformer;
 
 use burn::prelude::*;
 use burn::tensor::activation::softmax;
 
+pub(crate) use batch_norm::BatchNorm;
 pub(crate) use bert::{BertConfig, TextEmbeddings, TextTokens};
 pub(crate) use convolution::{Convolution, max_pool};
 pub(crate) use dense::{LayerNorm, affine, dropout, gelu, is_active, linear};
+pub(crate) use grounding::{Grounding, dropout_by_sentence};
+pub(crate) use initial::{orthogonal, xavier};
 pub(crate) use lstm::BiLstm;
+pub(crate) use objects::ObjectRows;
 pub(crate) use packing::{Packing, padded_rows};
 pub use precision::Precision;
 pub(crate) use precision::product;
+pub(crate) use pretrained::with_first_rows;
+pub(crate) use sentences::{Sentences, Text};
+pub use stream::{Loss, MAX_POSITIONS, Maps};
+pub(crate) use stream::{Stream, present};
 pub(crate) use transformer::TransformerLayer;
 
 /// A softmax over the last axis that is exactly 0 where `mask`, which may broadcast, is false.

@@ -1,6 +1,6 @@
 //! A single-stream transformer in the style of UNITER (Chen et al., 2020).
 
-mod pretrained;
+mod checkpoint;
 mod regions;
 mod sequences;
 
@@ -10,27 +10,13 @@ use burn::tensor::IndexingUpdateOp;
 use burn::tensor::activation::relu;
 use vcr_data::batch::{InputShape, TaskInput};
 
-use crate::error::{require, require_dropout, require_size};
 use crate::layers::{
-    BertConfig, LayerNorm, Packing, TextEmbeddings, TransformerLayer, dropout, indices, linear,
+    BertConfig, LayerNorm, Stream, TextEmbeddings, TransformerLayer, dropout, indices, linear,
 };
-use crate::{Backbone, Prediction, Result, masked_softmax};
+pub use crate::layers::{Loss, MAX_POSITIONS, Maps};
+use crate::{Backbone, Prediction, Result};
 use regions::RegionEmbeddings;
-use sequences::{REGION_TYPE, Sequences, TYPES};
-
-/// The most text tokens in a sequence.
-pub const MAX_POSITIONS: usize = 512;
-
-/// Which of `[CLS]`'s attention maps a [`Uniter`] returns.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum Maps {
-    /// One: the mean over the last layer's heads.
-    Last,
-    /// One for each layer and head.
-    All,
-}
+use sequences::{REGION_TYPE, SPECIALS, Sequences, TYPES};
 
 /// The settings of a [`Uniter`]. The default is UNITER-base.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -54,6 +40,8 @@ pub struct UniterConfig {
     /// The reverse: adds the embedding of each tag's tokens to its region. A model can then answer
     /// about a tag by looking at the region, and not only at the tag.
     pub mark_regions: bool,
+    /// How the scores are trained.
+    pub loss: Loss,
     /// Which attention maps to return.
     pub maps: Maps,
 }
@@ -69,6 +57,7 @@ impl Default for UniterConfig {
             init_std: 0.02,
             tag_grounding: true,
             mark_regions: false,
+            loss: Loss::Softmax,
             maps: Maps::Last,
         }
     }
@@ -76,38 +65,18 @@ impl Default for UniterConfig {
 
 impl UniterConfig {
     pub(crate) fn validate(&self) -> Result<()> {
-        require_size("width", self.width)?;
-        require_size("layers", self.layers)?;
-        require_size("heads", self.heads)?;
-        require(
-            self.width.is_multiple_of(self.heads),
-            "heads",
-            format!("must divide the width, {}", self.width),
-        )?;
-        require_size("inner_width", self.inner_width)?;
-        require(self.init_std > 0.0 && self.init_std.is_finite(), "init_std", "must be above 0")?;
-        require_dropout("dropout", self.dropout)
+        self.as_bert(0).validate()
     }
 
-    fn as_bert(&self, shape: &InputShape) -> BertConfig {
-        BertConfig {
-            hidden_size: self.width,
-            intermediate_size: self.inner_width,
-            num_hidden_layers: self.layers,
-            num_attention_heads: self.heads,
-            vocab_size: shape.token_ids,
-            max_position_embeddings: MAX_POSITIONS,
-            type_vocab_size: TYPES,
-            layer_norm_eps: 1e-12,
-            initializer_range: self.init_std,
-            dropout: self.dropout,
-        }
+    fn as_bert(&self, token_ids: usize) -> BertConfig {
+        let sizes = [self.width, self.layers, self.heads, self.inner_width];
+        BertConfig::new(sizes, [token_ids, TYPES], self.init_std, self.dropout)
     }
 
     /// Builds the model with random weights.
     pub fn init<B: Backend>(&self, shape: &InputShape, device: &B::Device) -> Result<Uniter<B>> {
         self.validate()?;
-        let (bert, width) = (self.as_bert(shape), self.width);
+        let (bert, width) = (self.as_bert(shape.token_ids), self.width);
         Ok(Uniter {
             embeddings: TextEmbeddings::new(&bert, device),
             img_embeddings: RegionEmbeddings::new(&bert, shape.object_width, device),
@@ -120,6 +89,7 @@ impl UniterConfig {
             heads: self.heads,
             tag_grounding: self.tag_grounding,
             mark_regions: self.mark_regions,
+            two_class: self.loss == Loss::TwoClass,
             all_maps: self.maps == Maps::All,
             class_id: shape.class_id,
             separator_id: shape.separator_id,
@@ -143,6 +113,7 @@ pub struct Uniter<B: Backend> {
     heads: usize,
     tag_grounding: bool,
     mark_regions: bool,
+    two_class: bool,
     all_maps: bool,
     class_id: u32,
     separator_id: u32,
@@ -150,12 +121,17 @@ pub struct Uniter<B: Backend> {
 
 impl<B: Backend> Uniter<B> {
     /// Returns the packed sequences, `[tokens, width]`.
-    fn embed(&self, input: &TaskInput<B>, sequences: &Sequences) -> Tensor<B, 2> {
+    fn embed(
+        &self,
+        input: &TaskInput<B>,
+        sequences: &Sequences,
+        shift: Option<Tensor<B, 2>>,
+    ) -> Tensor<B, 2> {
         let device = input.device();
         let region_type =
             self.embeddings.token_type_embeddings.weight.val().narrow(0, REGION_TYPE, 1);
         let regions = self.img_embeddings.forward(&input.objects, region_type);
-        let words = self.embeddings.forward(&sequences.text);
+        let words = self.embeddings.forward(&sequences.text, shift);
         let mut text = words.clone();
         if self.tag_grounding {
             let nothing = Tensor::zeros([1, text.dims()[1]], &device);
@@ -173,40 +149,57 @@ impl<B: Backend> Uniter<B> {
         }
         dropout(&self.dropout, packed)
     }
+
+    /// `word_shifts` is `[candidates, tokens, width]`.
+    fn score(&self, input: &TaskInput<B>, word_shifts: Option<Tensor<B, 3>>) -> Prediction<B> {
+        let sequences = Sequences::new(input, self.class_id, self.separator_id);
+        let shift = word_shifts.map(|shifts| {
+            let rows = indices(sequences.padded_text(shifts.dims()[1]), &input.device());
+            shifts.flatten::<2>(0, 1).select(0, rows)
+        });
+        let Self { layers, heads, all_maps, .. } = self;
+        let stream =
+            Stream { layers, heads: *heads, all_maps: *all_maps, needs_every_token: false };
+        let reading = stream.read(self.embed(input, &sequences, shift), &sequences.lengths, input);
+
+        let pooled = linear(&self.pooler, reading.first).tanh();
+        let hidden = self.head_norm.forward(relu(linear(&self.head_hidden, pooled)));
+        let logits = self.head_output.forward(hidden);
+        let class = |class| logits.clone().narrow(1, class, 1).reshape(input.dims());
+        Prediction {
+            log_odds: self.two_class.then(|| class(1) - class(0)),
+            ..Prediction::new(class(1)).with_maps(reading.maps)
+        }
+    }
 }
 
 impl<B: Backend> Backbone<B> for Uniter<B> {
     fn forward(&self, input: &TaskInput<B>) -> Prediction<B> {
-        let ([batch, choices], objects) = (input.dims(), input.objects.mask.dims()[1]);
-        let sequences = Sequences::new(input, self.class_id, self.separator_id);
-        let packing = Packing::new(
-            &sequences.lengths,
-            1 + objects,
-            self.heads,
-            input.padding,
-            &input.device(),
-        );
+        self.score(input, None)
+    }
 
-        let mut states = self.embed(input, &sequences);
-        let (last, earlier) = self.layers.split_last().expect("the settings require a layer");
-        let mut scores = Vec::new();
-        for layer in earlier {
-            scores.extend(self.all_maps.then(|| layer.first_scores(states.clone(), &packing)));
-            states = layer.forward(states, &packing);
+    /// Of the word embeddings and of the regions' features, as in VILLA.
+    fn zero_shifts(&self, input: &TaskInput<B>) -> Vec<Tensor<B, 3>> {
+        let tokens = input.candidates.iter().map(|candidate| candidate.tokens().count());
+        let longest = input.padding.round(tokens.fold(0, usize::max) + SPECIALS);
+        let (width, [_, objects, features]) =
+            (self.pooler.weight.dims()[0], input.objects.features.dims());
+        [[longest, width], [objects, features]]
+            .map(|[places, width]| {
+                Tensor::zeros([input.candidates.len(), places, width], &input.device())
+            })
+            .into()
+    }
+
+    fn forward_shifted(&self, input: &TaskInput<B>, shifts: &[Tensor<B, 3>]) -> Prediction<B> {
+        // Each candidate has regions of its own now, so it is scored as a question of its own.
+        let ([batch, choices], mut apart) = (input.dims(), input.clone());
+        apart.objects = input.objects.repeated(choices);
+        apart.objects.features = apart.objects.features + shifts[1].clone();
+        let Prediction { scores, log_odds, .. } = self.score(&apart, Some(shifts[0].clone()));
+        Prediction {
+            log_odds: log_odds.map(|odds| odds.reshape([batch, choices])),
+            ..Prediction::new(scores.reshape([batch, choices]))
         }
-        // Nothing reads the last layer's other tokens.
-        let (states, last_scores) = last.forward_first(states, &packing);
-        scores.push(last_scores);
-        let on_regions = scores.into_iter().map(|scores| {
-            scores.narrow(2, 1, objects).reshape([batch, choices, self.heads, objects])
-        });
-        let mask = input.objects.mask.clone().reshape([batch, 1, 1, objects]);
-        let maps = masked_softmax(Tensor::cat(on_regions.collect(), 2), mask);
-
-        let pooled = linear(&self.pooler, states).tanh();
-        let hidden = self.head_norm.forward(relu(linear(&self.head_hidden, pooled)));
-        let logits = self.head_output.forward(hidden);
-        Prediction::new(logits.narrow(1, 1, 1).reshape([batch, choices]))
-            .with_maps(if self.all_maps { maps } else { maps.mean_dim(2) })
     }
 }

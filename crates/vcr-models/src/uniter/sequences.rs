@@ -4,15 +4,14 @@
 //! Q→A    [CLS] q… [SEP] a… [SEP]               types 0 0 2 2 2
 //! QA→R   [CLS] q… [SEP] a… [SEP] r… [SEP]      types 0 0 2 2 3 3 3
 //! ```
-//!
-//! Regions have no position, so their place in the sequence is free. Here they follow `[CLS]`
-//! directly, which makes the attention on them one slice.
 
 use burn::prelude::*;
 use vcr_data::batch::{Candidate, TaskInput};
 
-use crate::layers::TextTokens;
+use crate::layers::{TextTokens, present};
 
+/// `[CLS]` and up to three `[SEP]`.
+pub const SPECIALS: usize = 4;
 pub const TYPES: usize = 4;
 pub const REGION_TYPE: usize = 1;
 const QUESTION_TYPE: usize = 0;
@@ -29,6 +28,7 @@ pub struct Sequences {
     /// The packed sequences, as rows of all regions followed by all text.
     pub order: Vec<usize>,
     pub lengths: Vec<usize>,
+    text_lengths: Vec<usize>,
 }
 
 struct Token {
@@ -44,18 +44,19 @@ impl Sequences {
         for (index, candidate) in input.candidates.iter().enumerate() {
             let tokens = lay_out(candidate, class_id, separator_id);
             let first_region = index / choices * objects;
-            let regions = input.objects.counts[index / choices];
+            let regions = present(&input.objects, index / choices);
             let first_token = batch * objects + sequences.text.count();
 
             sequences.order.push(first_token);
             let tags =
                 (sequences.text.count()..).zip(&tokens).filter(|(_, token)| token.region > 0);
-            sequences
-                .marks
-                .extend(tags.map(|(at, token)| (at, sequences.order.len() + token.region)));
-            sequences.order.extend(first_region..first_region + regions);
+            sequences.marks.extend(
+                tags.map(|(at, token)| (at, sequences.order.len() + token.region - regions.start)),
+            );
+            sequences.order.extend(regions.clone().map(|region| first_region + region));
             sequences.order.extend(first_token + 1..first_token + tokens.len());
-            sequences.lengths.push(tokens.len() + regions);
+            sequences.lengths.push(tokens.len() + regions.len());
+            sequences.text_lengths.push(tokens.len());
             sequences.text.push_sequence(tokens.iter().map(|token| (token.id, token.token_type)));
             (sequences.tagged_regions).extend(
                 tokens
@@ -68,6 +69,13 @@ impl Sequences {
         sequences.tagged_regions.resize(text, None);
         sequences.order.resize(input.padding.round(sequences.order.len()), 0);
         sequences
+    }
+
+    /// Each text token as a row of `[candidates × longest, width]`.
+    pub fn padded_text(&self, longest: usize) -> impl Iterator<Item = usize> {
+        let firsts = (0..).step_by(longest).zip(&self.text_lengths);
+        let rows = firsts.flat_map(|(first, length)| first..first + length);
+        rows.chain(std::iter::repeat(0)).take(self.text.count())
     }
 }
 

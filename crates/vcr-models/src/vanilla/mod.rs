@@ -1,21 +1,17 @@
 //! The paper's vanilla model: TAB-VCR's encoder, followed by re-attention.
 
-mod objects;
 mod reattention;
-mod sentences;
 
 use burn::nn::{Dropout, DropoutConfig, Embedding, EmbeddingConfig, Linear, LinearConfig};
 use burn::prelude::*;
 use burn::tensor::activation::relu;
 use vcr_data::batch::{InputShape, TaskInput};
 
-use crate::error::{require, require_dropout, require_size};
-use crate::layers::{BiLstm, LayerNorm, affine, dropout, indices, is_active, linear};
+use crate::error::{require_dropout, require_even_size, require_size};
+use crate::layers::{BiLstm, Grounding, LayerNorm, ObjectRows, dropout, linear};
 use crate::{Backbone, Prediction, Result};
-use objects::ObjectRows;
 pub use reattention::Attention;
 use reattention::ReAttention;
-use sentences::Sentences;
 
 const NORM_EPSILON: f64 = 1e-5;
 
@@ -57,8 +53,7 @@ impl Default for VanillaConfig {
 
 impl VanillaConfig {
     pub(crate) fn validate(&self) -> Result<()> {
-        require_size("width", self.width)?;
-        require(self.width.is_multiple_of(2), "width", "must be even")?;
+        require_even_size("width", self.width)?;
         require_size("word_width", self.word_width)?;
         require_size("head_width", self.head_width)?;
         require_dropout("dropout", self.dropout)?;
@@ -108,65 +103,22 @@ pub struct Vanilla<B: Backend> {
     tag_grounding: bool,
 }
 
-impl<B: Backend> Vanilla<B> {
-    /// Returns the LSTM's states, `[tokens, width]`.
-    fn read(
-        &self,
-        sentences: &Sentences,
-        input: &TaskInput<B>,
-        objects: Tensor<B, 2>,
-    ) -> Tensor<B, 2> {
-        let device = objects.device();
-        let rows = |rows: &[usize]| indices(rows.iter().copied(), &device);
-        let words = match (&self.word_embeddings, &input.word_features) {
-            (Some(table), _) => table.weight.val().select(0, rows(&sentences.ids)),
-            (None, Some(features)) => features.clone(),
-            (None, None) => {
-                panic!("this model was built for frozen word features, and the batch has none")
-            }
-        };
-        let mut tied = objects.select(0, rows(&sentences.ties.objects));
-        if self.tag_grounding {
-            tied = tied
-                * Tensor::<B, 1>::from_floats(&sentences.ties.tags[..], &device).unsqueeze_dim(1);
-        }
-        let by_sentence = |values: Tensor<B, 2>, owners: &[usize]| {
-            if !is_active::<B>(&self.input_dropout, &device) {
-                return values;
-            }
-            let ones = Tensor::ones(
-                [input.padding.round(sentences.lengths.len()), values.dims()[1]],
-                &device,
-            );
-            values * dropout(&self.input_dropout, ones).select(0, rows(owners))
-        };
-        let words = by_sentence(words, &sentences.owners);
-        let beside = by_sentence(tied.clone(), &sentences.ties.owners);
-
-        // Most of a sentence's words share one object, so that half of the input is projected once
-        // per tie. Apart, frozen words also need no gradient.
-        let (tie_of_token, word_width) = (rows(&sentences.tie_of_token), words.dims()[1]);
-        let project = |layer: &Linear<B>| {
-            let (weight, bias) = (layer.weight.val(), layer.bias.as_ref().map(|bias| bias.val()));
-            let of_objects =
-                affine(beside.clone(), weight.clone().slice_dim(0, word_width..), bias);
-            affine(words.clone(), weight.slice_dim(0, ..word_width), None)
-                + of_objects.select(0, tie_of_token.clone())
-        };
-        let states =
-            self.state_norm.forward(self.lstm.forward(project, &sentences.lengths, input.padding));
-        if self.tag_grounding { states + tied.select(0, tie_of_token) } else { states }
-    }
-}
-
 impl<B: Backend> Backbone<B> for Vanilla<B> {
     fn forward(&self, input: &TaskInput<B>) -> Prediction<B> {
         let objects = ObjectRows::new(input, |features| {
             let features = dropout(&self.object_dropout, features);
             self.object_norm.forward(relu(linear(&self.object_projection, features)))
         });
-        let sentences = Sentences::new(input, self.word_embeddings.is_some());
-        let text = sentences.by_question(self.read(&sentences, input, objects.vectors.clone()));
+        let grounding = Grounding {
+            word_embeddings: self.word_embeddings.as_ref(),
+            dropout: &self.input_dropout,
+            lstm: &self.lstm,
+            only_tags: self.tag_grounding,
+        };
+        let read = grounding.read(input, objects.vectors.clone());
+        let states = self.state_norm.forward(read.states.clone());
+        let states = if self.tag_grounding { states + read.objects() } else { states };
+        let text = read.sentences.by_question(states);
         let [query, response] = text.means();
 
         let summary = Tensor::cat(vec![query.clone(), response.clone()], 2);

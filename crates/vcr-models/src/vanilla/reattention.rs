@@ -11,9 +11,7 @@ use burn::nn::{Linear, LinearConfig};
 use burn::prelude::*;
 
 use super::VanillaConfig;
-use super::objects::ObjectRows;
-use super::sentences::Text;
-use crate::layers::{linear, product};
+use crate::layers::{ObjectRows, Text, linear, product};
 use crate::masked_softmax;
 
 /// Which steps of re-attention are learnt.

@@ -3,7 +3,7 @@
 use burn::prelude::*;
 use vcr_data::batch::TaskInput;
 
-use crate::layers::{indices, padded_rows};
+use super::{indices, padded_rows};
 
 pub struct ObjectRows<B: Backend> {
     /// `[real objects, width]`, question by question and then any filler.
@@ -18,16 +18,19 @@ impl<B: Backend> ObjectRows<B> {
     pub fn new(input: &TaskInput<B>, embed: impl FnOnce(Tensor<B, 2>) -> Tensor<B, 2>) -> Self {
         let (objects, device) = (&input.objects, input.device());
         let most = objects.mask.dims()[1];
-        let firsts = (0..).step_by(most).zip(&objects.counts);
-        let mut real: Vec<_> = firsts.flat_map(|(first, count)| first..first + count).collect();
-        real.resize(input.padding.round(real.len()), 0);
         Self {
-            vectors: embed(
-                objects.features.clone().flatten(0, 1).select(0, indices(real, &device)),
-            ),
+            vectors: embed(Self::pack(input, objects.features.clone())),
             mask: objects.mask.clone(),
             to_padded: indices(padded_rows(&objects.counts, most).flatten(), &device),
         }
+    }
+
+    /// From `[batch, objects, width]` to a row per real object.
+    pub fn pack(input: &TaskInput<B>, padded: Tensor<B, 3>) -> Tensor<B, 2> {
+        let firsts = (0..).step_by(padded.dims()[1]).zip(&input.objects.counts);
+        let mut real: Vec<_> = firsts.flat_map(|(first, count)| first..first + count).collect();
+        real.resize(input.padding.round(real.len()), 0);
+        padded.flatten::<2>(0, 1).select(0, indices(real, &input.device()))
     }
 
     /// From a row per real object to `[batch, objects, width]`.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use burn::prelude::*;
 use vcr_data::batch::{Padding, Piece, TaskInput};
 
-use crate::layers::{indices, padded_rows, starts};
+use super::{indices, padded_rows, starts};
 
 /// Each candidate's query and response, packed question by question and followed by any filler.
 #[derive(Default)]
@@ -91,6 +91,20 @@ impl Sentences {
         }
         lengths.push(ids.len() - start);
         start..ids.len()
+    }
+
+    /// The tokens of each candidate's query, and of its response.
+    pub fn spans(&self) -> [Vec<Range<usize>>; 2] {
+        let questions = self.candidates.chunks(self.candidates.len() / self.questions.len());
+        [0, 1].map(|side| {
+            (questions.clone().zip(starts(&self.questions)))
+                .flat_map(|(candidates, first)| {
+                    candidates
+                        .iter()
+                        .map(move |sides| first + sides[side].start..first + sides[side].end)
+                })
+                .collect()
+        })
     }
 
     pub fn by_question<B: Backend>(&self, states: Tensor<B, 2>) -> Text<B> {

@@ -1,0 +1,175 @@
+//! R2C (Zellers et al., 2019): grounding, contextualisation and reasoning.
+//!
+//! ```text
+//! q̂_i = Σ_j softmax_j(q_jᵀ W r_i) q_j        β_ik = softmax_k(r_iᵀ U o_k)        ô_i = Σ_k β_ik o_k
+//! m   = BiLSTM([r_i; ô_i; q̂_i])              logit = MLP(max_i [m_i; r_i; q̂_i])
+//! ```
+
+mod sides;
+
+use burn::nn::{Dropout, DropoutConfig, Embedding, EmbeddingConfig, Linear, LinearConfig};
+use burn::prelude::*;
+use burn::tensor::activation::relu;
+use vcr_data::batch::{CLASSES, InputShape, TaskInput};
+
+use crate::error::{require_dropout, require_even_size, require_size};
+use crate::layers::{
+    BiLstm, Grounding, ObjectRows, dropout, dropout_by_sentence, indices, linear, xavier,
+};
+use crate::{Backbone, Prediction, Result, masked_softmax};
+use sides::Side;
+
+/// The settings of an [`R2c`]. The default is the published size.
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct R2cConfig {
+    /// The width of object vectors and token states; each LSTM direction has half.
+    pub width: usize,
+    /// The width of learnt word vectors, used when the batches have no frozen word features.
+    pub word_width: usize,
+    /// The width of the embedding of an object's class.
+    pub class_width: usize,
+    /// Layers of the reasoning LSTM.
+    pub layers: usize,
+    /// The hidden width of the scoring MLP.
+    pub head_width: usize,
+    /// Dropout on the LSTMs' inputs, with one mask per sentence, and in the MLP.
+    pub dropout: f64,
+    /// Dropout on the objects' features.
+    pub object_dropout: f64,
+}
+
+impl Default for R2cConfig {
+    fn default() -> Self {
+        Self {
+            width: 512,
+            word_width: 256,
+            class_width: 128,
+            layers: 2,
+            head_width: 1024,
+            dropout: 0.3,
+            object_dropout: 0.1,
+        }
+    }
+}
+
+impl R2cConfig {
+    pub(crate) fn validate(&self) -> Result<()> {
+        require_even_size("width", self.width)?;
+        require_size("word_width", self.word_width)?;
+        require_size("class_width", self.class_width)?;
+        require_size("layers", self.layers)?;
+        require_size("head_width", self.head_width)?;
+        require_dropout("dropout", self.dropout)?;
+        require_dropout("object_dropout", self.object_dropout)
+    }
+
+    /// Builds the model with random weights.
+    pub fn init<B: Backend>(&self, shape: &InputShape, device: &B::Device) -> Result<R2c<B>> {
+        self.validate()?;
+        let &Self { width, word_width, class_width, head_width, .. } = self;
+        let learnt_words = || EmbeddingConfig::new(shape.token_ids, word_width).init(device);
+        let lstm = |inputs| BiLstm::orthogonal(inputs, width / 2, device);
+        let bilinear = || Linear { bias: None, ..xavier(width, width, device) };
+        Ok(R2c {
+            class_embeddings: EmbeddingConfig::new(CLASSES, class_width).init(device),
+            object_dropout: DropoutConfig::new(self.object_dropout).init(),
+            object_projection: LinearConfig::new(shape.object_width + class_width, width)
+                .init(device),
+            word_embeddings: shape.word_width.is_none().then(learnt_words),
+            dropout: DropoutConfig::new(self.dropout).init(),
+            span_encoder: lstm(shape.word_width.unwrap_or(word_width) + width),
+            span_attention: bilinear(),
+            object_attention: bilinear(),
+            reasoning_encoder: (0..self.layers)
+                .map(|layer| lstm(if layer == 0 { 3 * width } else { width }))
+                .collect(),
+            hidden: xavier(3 * width, head_width, device),
+            output: xavier(head_width, 1, device),
+        })
+    }
+}
+
+/// Each word of a response attends to the query and to the objects. The map is the mean over
+/// those words of their attention on the objects.
+#[derive(Module, Debug)]
+pub struct R2c<B: Backend> {
+    class_embeddings: Embedding<B>,
+    object_dropout: Dropout,
+    object_projection: Linear<B>,
+    word_embeddings: Option<Embedding<B>>,
+    dropout: Dropout,
+    span_encoder: BiLstm<B>,
+    span_attention: Linear<B>,
+    object_attention: Linear<B>,
+    reasoning_encoder: Vec<BiLstm<B>>,
+    hidden: Linear<B>,
+    output: Linear<B>,
+}
+
+impl<B: Backend> R2c<B> {
+    fn objects(&self, input: &TaskInput<B>) -> ObjectRows<B> {
+        let (objects, device) = (&input.objects, input.device());
+        ObjectRows::new(input, |features| {
+            let classes = objects.counts.iter().enumerate().flat_map(|(question, &count)| {
+                (0..count).map(move |object| objects.class(question, object).unwrap_or(0))
+            });
+            let classes = classes.chain(std::iter::repeat(0)).take(features.dims()[0]);
+            let classes = self.class_embeddings.weight.val().select(0, indices(classes, &device));
+            let joined = dropout(&self.object_dropout, Tensor::cat(vec![features, classes], 1));
+            relu(linear(&self.object_projection, joined))
+        })
+    }
+}
+
+impl<B: Backend> Backbone<B> for R2c<B> {
+    fn forward(&self, input: &TaskInput<B>) -> Prediction<B> {
+        let ([batch, choices], objects) = (input.dims(), self.objects(input));
+        let grounding = Grounding {
+            word_embeddings: self.word_embeddings.as_ref(),
+            dropout: &self.dropout,
+            lstm: &self.span_encoder,
+            only_tags: false,
+        };
+        let read = grounding.read(input, objects.vectors.clone());
+        let [query, response] = read
+            .sentences
+            .spans()
+            .map(|spans| Side::new(read.states.clone(), &spans, input.padding));
+        let [candidates, longest, width] = response.states.dims();
+        let words = response.pack(response.states.clone());
+
+        let probes = response.pad(linear(&self.span_attention, words.clone()));
+        let on_query = probes.matmul(query.states.clone().transpose());
+        let heard = masked_softmax(on_query, query.mask.unsqueeze_dim(1)).matmul(query.states);
+        let heard = response.pack(heard);
+
+        let keys = objects.pad(linear(&self.object_attention, objects.vectors.clone()));
+        let on_objects = masked_softmax(
+            response
+                .states
+                .clone()
+                .reshape([batch, choices * longest, width])
+                .matmul(keys.transpose()),
+            objects.mask.clone().unsqueeze_dim(1),
+        );
+        let seen = on_objects.clone().matmul(objects.pad(objects.vectors.clone()));
+        let seen = response.pack(seen.reshape([candidates, longest, width]));
+
+        let context = Tensor::cat(vec![words.clone(), seen, heard.clone()], 1);
+        let context =
+            dropout_by_sentence(&self.dropout, context, &response.owners(), input.padding);
+        let reasoned = self.reasoning_encoder.iter().fold(context, |states, lstm| {
+            lstm.forward(|layer| linear(layer, states.clone()), &response.lengths, input.padding)
+        });
+        let pooled = response.pad(Tensor::cat(vec![reasoned, words, heard], 1)).max_dim(1);
+        let hidden = relu(linear(&self.hidden, dropout(&self.dropout, pooled.squeeze_dim(1))));
+        let scores = self.output.forward(dropout(&self.dropout, hidden));
+
+        let count = objects.mask.dims()[1];
+        let maps = response.mean(on_objects.reshape([candidates, longest, count]));
+        Prediction::new(scores.reshape([batch, choices]))
+            .with_maps(maps.reshape([batch, choices, 1, count]))
+    }
+}

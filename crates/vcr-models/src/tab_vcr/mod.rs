@@ -1,0 +1,121 @@
+//! TAB-VCR (Lin et al., 2019), the paper's baseline.
+
+use burn::nn::{Dropout, DropoutConfig, Embedding, EmbeddingConfig, Linear, LinearConfig};
+use burn::prelude::*;
+use burn::tensor::IndexingUpdateOp;
+use burn::tensor::activation::relu;
+use vcr_data::batch::{InputShape, TaskInput};
+
+use crate::error::{require_dropout, require_even_size, require_size};
+use crate::layers::{
+    BatchNorm, BiLstm, Grounding, ObjectRows, dropout, indices, linear, starts, xavier,
+};
+use crate::{Backbone, Prediction, Result};
+
+/// The settings of a [`TabVcr`]. The default is the published size.
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct TabVcrConfig {
+    /// The width of object vectors and token states; each LSTM direction has half.
+    pub width: usize,
+    /// The width of learnt word vectors, used when the batches have no frozen word features.
+    pub word_width: usize,
+    /// The hidden width of the scoring MLP.
+    pub head_width: usize,
+    /// Adds the maximum over all object vectors to the whole image's, for features in which the
+    /// whole image does not tell what it holds.
+    pub pool_objects: bool,
+    /// Dropout on the LSTM's input, with one mask per sentence.
+    pub dropout: f64,
+    /// Dropout on the objects' features.
+    pub object_dropout: f64,
+}
+
+impl Default for TabVcrConfig {
+    fn default() -> Self {
+        Self {
+            width: 512,
+            word_width: 256,
+            head_width: 512,
+            pool_objects: false,
+            dropout: 0.3,
+            object_dropout: 0.1,
+        }
+    }
+}
+
+impl TabVcrConfig {
+    pub(crate) fn validate(&self) -> Result<()> {
+        require_even_size("width", self.width)?;
+        require_size("word_width", self.word_width)?;
+        require_size("head_width", self.head_width)?;
+        require_dropout("dropout", self.dropout)?;
+        require_dropout("object_dropout", self.object_dropout)
+    }
+
+    /// Builds the model with random weights.
+    pub fn init<B: Backend>(&self, shape: &InputShape, device: &B::Device) -> Result<TabVcr<B>> {
+        self.validate()?;
+        let &Self { width, word_width, head_width, pool_objects, .. } = self;
+        let learnt_words = || EmbeddingConfig::new(shape.token_ids, word_width).init(device);
+        Ok(TabVcr {
+            object_dropout: DropoutConfig::new(self.object_dropout).init(),
+            object_projection: LinearConfig::new(shape.object_width, width).init(device),
+            word_embeddings: shape.word_width.is_none().then(learnt_words),
+            input_dropout: DropoutConfig::new(self.dropout).init(),
+            lstm: BiLstm::orthogonal(
+                shape.word_width.unwrap_or(word_width) + width,
+                width / 2,
+                device,
+            ),
+            sentence_norm: BatchNorm::new(2 * width, device),
+            hidden: xavier(2 * width, head_width, device),
+            hidden_norm: BatchNorm::new(head_width, device),
+            output: xavier(head_width, 1, device),
+            pool_objects,
+        })
+    }
+}
+
+/// A BiLSTM reads each word beside the object that it is tied to, and an MLP scores the mean
+/// states `[r̄; q̄]`. It has no attention, so it cannot be aligned.
+#[derive(Module, Debug)]
+pub struct TabVcr<B: Backend> {
+    object_dropout: Dropout,
+    object_projection: Linear<B>,
+    word_embeddings: Option<Embedding<B>>,
+    input_dropout: Dropout,
+    lstm: BiLstm<B>,
+    sentence_norm: BatchNorm<B>,
+    hidden: Linear<B>,
+    hidden_norm: BatchNorm<B>,
+    output: Linear<B>,
+    pool_objects: bool,
+}
+
+impl<B: Backend> Backbone<B> for TabVcr<B> {
+    fn forward(&self, input: &TaskInput<B>) -> Prediction<B> {
+        let objects = ObjectRows::new(input, |features| {
+            relu(linear(&self.object_projection, dropout(&self.object_dropout, features)))
+        });
+        let mut vectors = objects.vectors.clone();
+        if self.pool_objects {
+            let pooled = objects.pad(vectors.clone()).max_dim(1).squeeze_dim(1);
+            let whole_images = indices(starts(&input.objects.counts), &input.device());
+            vectors = vectors.select_assign(0, whole_images, pooled, IndexingUpdateOp::Add);
+        }
+        let grounding = Grounding {
+            word_embeddings: self.word_embeddings.as_ref(),
+            dropout: &self.input_dropout,
+            lstm: &self.lstm,
+            only_tags: false,
+        };
+        let read = grounding.read(input, vectors);
+        let [query, response] = read.sentences.by_question(read.states).means();
+
+        let means = self.sentence_norm.forward(Tensor::cat(vec![response, query], 2).flatten(0, 1));
+        let hidden = self.hidden_norm.forward(relu(linear(&self.hidden, means)));
+        Prediction::new(self.output.forward(hidden).reshape(input.dims()))
+    }
+}
