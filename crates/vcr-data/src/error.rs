@@ -8,6 +8,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// How many problems an [`Error`] spells out.
 const PROBLEMS_SHOWN: usize = 10;
+/// The longest message, in bytes. A message may quote a value of any length.
+const MAX_MESSAGE_BYTES: usize = 1_500;
 
 /// Why a file could not be used.
 #[derive(Debug, thiserror::Error)]
@@ -64,7 +66,7 @@ pub struct Problem {
 
 impl Problem {
     pub(crate) fn new(file: &Path, message: impl fmt::Display) -> Self {
-        let (file, message) = (file.display().to_string(), message.to_string());
+        let (file, message) = (file.display().to_string(), shorten(message.to_string()));
         Self { file, line: None, field: None, message }
     }
 
@@ -75,6 +77,16 @@ impl Problem {
     pub(crate) fn in_field(self, field: impl Into<String>) -> Self {
         Self { field: Some(field.into()), ..self }
     }
+}
+
+/// Cuts out the middle, since the cause comes first and the remedy last.
+fn shorten(message: String) -> String {
+    if message.len() <= MAX_MESSAGE_BYTES {
+        return message;
+    }
+    let head = message.floor_char_boundary(MAX_MESSAGE_BYTES / 4);
+    let tail = message.ceil_char_boundary(message.len() - MAX_MESSAGE_BYTES / 4);
+    format!("{} … {}", &message[..head], &message[tail..])
 }
 
 impl From<Problem> for Error {

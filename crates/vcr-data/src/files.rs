@@ -1,34 +1,17 @@
-//! Writing files whole, and telling when their content has changed.
+//! Opening files safely, writing them whole, and telling when their content has changed.
+
+mod atomic;
 
 use std::fs::File;
 use std::hash::Hasher;
-use std::io::{self, BufReader, BufWriter, Write};
+use std::io::{self, BufReader};
 use std::path::Path;
 
+pub use atomic::{remove_partial, write_atomically};
+use memmap2::Mmap;
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::{Error, Result};
-
-/// Writes a file that appears complete or not at all, replacing any that was there.
-pub fn write_atomically(
-    path: &Path,
-    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
-) -> Result<()> {
-    let attempt = || {
-        let folder = path.parent().filter(|p| !p.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        std::fs::create_dir_all(folder)?;
-        // `make_in` keeps the user's umask, where `tempfile_in` would make the file private.
-        let file = tempfile::Builder::new()
-            .prefix(".partial-")
-            .make_in(folder, |p| File::create_new(p))?;
-        let mut writer = BufWriter::new(file.as_file());
-        write(&mut writer)?;
-        writer.into_inner()?.sync_all()?;
-        file.persist(path)?;
-        Ok(())
-    };
-    attempt().map_err(Error::io(path))
-}
+use crate::{Error, Problem, Result};
 
 /// A CSV cell that stays text: what a spreadsheet would run as a formula gets a leading `'`.
 pub fn spreadsheet_text(text: &str) -> String {
@@ -57,8 +40,8 @@ impl Fingerprint {
     /// Adds the content of a file.
     pub fn add_file(&mut self, path: &Path) -> Result<&mut Self> {
         // Streamed, so that an encoder's weights are not resident twice.
+        let mut file = BufReader::with_capacity(1 << 16, open(path)?);
         let mut read = || {
-            let mut file = BufReader::with_capacity(1 << 16, File::open(path)?);
             self.add_number(file.get_ref().metadata()?.len());
             io::copy(&mut file, &mut self.0)
         };
@@ -77,10 +60,34 @@ impl Fingerprint {
     }
 }
 
-pub(crate) fn map(path: &Path) -> Result<memmap2::Mmap> {
-    let file = File::open(path).map_err(Error::io(path))?;
+/// Opens a regular file, or a link to one. Opening a pipe may wait for ever, and a device may
+/// never end.
+pub(crate) fn open(path: &Path) -> Result<File> {
+    let attempt = || match path.metadata()?.is_file() {
+        true => File::open(path),
+        false => Err(not_a_regular_file()),
+    };
+    attempt().map_err(Error::io(path))
+}
+
+fn not_a_regular_file() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, "is a folder, pipe or device, not a regular file")
+}
+
+pub(crate) fn map(path: &Path) -> Result<Mmap> {
+    let file = open(path)?;
     // SAFETY: we replace files by renaming and never write into one that may be mapped.
-    unsafe { memmap2::Mmap::map(&file) }.map_err(Error::io(path))
+    unsafe { Mmap::map(&file) }.map_err(Error::io(path))
+}
+
+/// Refuses a file that is too large, without reading any of it.
+pub(crate) fn map_at_most(path: &Path, mebibytes: usize) -> Result<Mmap> {
+    let bytes = map(path)?;
+    if bytes.len() > mebibytes << 20 {
+        let message = format!("has {} bytes; the limit is {mebibytes} MiB", bytes.len());
+        return Err(Problem::new(path, message).into());
+    }
+    Ok(bytes)
 }
 
 pub(crate) fn without_bom(bytes: &[u8]) -> &[u8] {
