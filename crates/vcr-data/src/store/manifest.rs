@@ -9,7 +9,14 @@ use crate::record::parse_json;
 use crate::{Problem, Result};
 
 const FORMAT_VERSION: u32 = 1;
-const FILE: &str = "store.json";
+pub(super) const FILE: &str = "store.json";
+const MAX_FILE_MIB: usize = 1;
+/// VCR's largest store has 426,000 entries.
+const MAX_ENTRIES: usize = 1 << 24;
+/// A shard is computed in memory.
+const MAX_ENTRIES_PER_SHARD: usize = 4096;
+const MAX_WIDTH: usize = 1 << 20;
+const REMEDY: &str = "delete this store to rebuild it";
 
 /// What a store holds, and what it was computed from.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -77,22 +84,44 @@ impl Manifest {
             format_version: u32,
         }
         let path = folder.join(FILE);
-        let bytes = files::map(&path)?;
-        let version = parse_json::<Version>(&bytes, &path)?.format_version;
+        let bytes = files::map_at_most(&path, MAX_FILE_MIB)?;
+        let damaged = |problem: Problem| Problem {
+            message: format!("the file is damaged ({}); {REMEDY}", problem.message),
+            ..problem
+        };
+        let version = parse_json::<Version>(&bytes, &path).map_err(damaged)?.format_version;
         if version != FORMAT_VERSION {
             let message =
                 format!("is {version}, and this release reads {FORMAT_VERSION}; upgrade it");
             return Err(Problem::new(&path, message).in_field("format_version").into());
         }
-        let manifest: Self = parse_json(&bytes, &path)?;
-        if manifest.entries_per_shard == 0 || manifest.width == 0 {
-            return Err(Problem::new(
-                &path,
-                "describes empty shards; delete this store to rebuild it",
-            )
-            .into());
-        }
+        let manifest: Self = parse_json(&bytes, &path).map_err(damaged)?;
+        manifest.check_counts(&path).map_err(damaged)?;
         Ok(manifest)
+    }
+
+    fn check_counts(&self, path: &Path) -> Result<(), Problem> {
+        for (field, count, least, most) in [
+            ("width", self.width, 1, MAX_WIDTH),
+            ("entries", self.entries, 0, MAX_ENTRIES),
+            ("entries_per_shard", self.entries_per_shard, 1, MAX_ENTRIES_PER_SHARD),
+        ] {
+            if !(least..=most).contains(&count) {
+                let message = format!("{count} is not between {least} and {most}");
+                return Err(Problem::new(path, message).in_field(field));
+            }
+        }
+        Ok(())
+    }
+
+    /// A digest of all that gives the stored values their meaning. Shards hold it, so it is part
+    /// of the format: a field added to [`Provenance`] must be left out of the JSON when absent.
+    pub(super) fn identity(&self) -> Fingerprint {
+        let mut digest = Fingerprint::default();
+        digest.add(&self.content).add(&self.encoder_fingerprint).add(&self.data_fingerprint);
+        digest.add_number(self.width as u64).add_number(self.entries as u64);
+        digest.add(serde_json::to_vec(&self.imported).expect("plain data can be written as JSON"));
+        digest
     }
 
     pub(super) fn read_matching(folder: &Path, expected: &Self) -> Result<Self> {
@@ -119,10 +148,12 @@ impl Manifest {
     }
 
     pub(super) fn stored_or(folder: &Path, expected: &Self) -> Result<Self> {
-        match folder.join(FILE).exists() {
-            true => Self::read_matching(folder, expected),
-            false => Ok(expected.clone()),
+        let path = folder.join(FILE);
+        if path.exists() {
+            return Self::read_matching(folder, expected);
         }
+        expected.check_counts(&path)?;
+        Ok(expected.clone())
     }
 
     pub(super) fn write(&self, folder: &Path) -> Result<()> {

@@ -4,17 +4,18 @@
 //! `store.json` and safetensors shards with a fixed number of entries each.
 
 mod imported;
+mod lock;
 mod manifest;
 mod shard;
 
-use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 pub use half::f16;
 pub use imported::{IMPORTED, Layout, Origin, Provenance};
+use lock::StoreLock;
 pub use manifest::Manifest;
-use shard::Shard;
+use shard::{Shard, Slot};
 
 use crate::{Error, Part, Problem, Result};
 
@@ -31,7 +32,7 @@ impl FeatureStore {
     pub fn open(folder: &Path, expected: &Manifest) -> Result<Self> {
         let manifest = Manifest::read_matching(folder, expected)?;
         let shards = (manifest.shards(folder))
-            .map(|(path, entries)| Shard::open(&path, entries.len(), manifest.width))
+            .map(|(path, entries)| Shard::open(&path, Slot::new(&manifest, entries)))
             .collect::<Result<_>>()?;
         Ok(Self { folder: folder.into(), manifest, shards })
     }
@@ -51,29 +52,25 @@ impl FeatureStore {
         part: Part,
         mut compute: impl FnMut(Range<usize>) -> Result<Vec<Vec<f16>>, E>,
     ) -> Result<(), E> {
-        // Parts work side by side. A process that wants the whole waits, and finds the work done.
-        let lock = || {
-            std::fs::create_dir_all(folder)?;
-            let file =
-                File::options().read(true).append(true).create(true).open(folder.join(".lock"))?;
-            if part == Part::WHOLE { file.lock() } else { file.lock_shared() }.map(|()| file)
-        };
-        let _lock = lock().map_err(Error::io(folder))?;
-
-        let manifest = Manifest::stored_or(folder, expected)?;
-        manifest.write(folder)?;
-        for (path, entries) in part.of(manifest.shards(folder)).filter(|(path, _)| !path.exists()) {
-            let values = compute(entries.clone())?;
-            assert_eq!(values.len(), entries.len(), "`compute` must return every entry asked for");
-            if let Some(offset) = values.iter().position(|entry| !all_finite(entry)) {
-                let message = format!(
-                    "{} gave entry {} a feature that is NaN or too large for f16; check its weights",
-                    manifest.encoder,
-                    entries.start + offset
-                );
-                return Err(Error::from(Problem::new(folder, message)).into());
-            }
-            Shard::write(&path, &values, manifest.width)?;
+        let lock = StoreLock::wait(folder, part)?;
+        let wanted = Manifest::stored_or(folder, expected)?;
+        lock.write_once(&folder.join(manifest::FILE), || wanted.write(folder))?;
+        // Another part may have been first to write it.
+        let manifest = Manifest::read_matching(folder, expected)?;
+        for (path, entries) in part.of(manifest.shards(folder)) {
+            lock.write_once(&path, || -> Result<(), E> {
+                let values = compute(entries.clone())?;
+                assert_eq!(values.len(), entries.len(), "`compute` must return every entry");
+                if let Some(offset) = values.iter().position(|entry| !all_finite(entry)) {
+                    let message = format!(
+                        "{} gave entry {} a feature that is NaN or too large for f16; check its weights",
+                        manifest.encoder,
+                        entries.start + offset
+                    );
+                    return Err(Error::from(Problem::new(folder, message)).into());
+                }
+                Ok(Shard::write(&path, &Slot::new(&manifest, entries), &values)?)
+            })?;
         }
         Ok(())
     }
@@ -83,22 +80,31 @@ impl FeatureStore {
         &self.manifest
     }
 
-    /// The row-major values of an entry; an error if any is not finite.
+    /// The row-major values of an entry; an error if they are not finite, or not what was written.
     pub fn entry(&self, index: usize) -> Result<&[f16]> {
-        let per_shard = self.manifest.entries_per_shard;
-        let shard = &self.shards[index / per_shard];
-        let values = shard.entry(index % per_shard);
-        match all_finite(values) {
-            true => Ok(values),
-            false => Err(shard.damaged(format!("entry {index} holds a NaN or infinite feature"))),
-        }
+        let Some((shard, index)) = self.locate(index) else {
+            let message = format!(
+                "has {} entries, but the data needs entry {index}; delete this store to rebuild it",
+                self.manifest.entries
+            );
+            return Err(Problem::new(&self.folder, message).into());
+        };
+        shard.entry(index)
+    }
+
+    /// An entry's shard, and its index there.
+    fn locate(&self, index: usize) -> Option<(&Shard, usize)> {
+        let Manifest { entries, entries_per_shard, .. } = self.manifest;
+        (index < entries)
+            .then(|| (&self.shards[index / entries_per_shard], index % entries_per_shard))
     }
 
     /// Lets the system fetch entries side by side. Unannounced, each page of a shuffled read
     /// waits for the disk in turn and drags in its neighbours.
     pub(crate) fn will_read(&self, entries: impl Iterator<Item = usize>) {
-        let per_shard = self.manifest.entries_per_shard;
-        entries.for_each(|index| self.shards[index / per_shard].will_read(index % per_shard));
+        for (shard, index) in entries.filter_map(|index| self.locate(index)) {
+            shard.will_read(index);
+        }
     }
 
     /// Like [`entry`](Self::entry), for a caller that knows how many rows there must be.
