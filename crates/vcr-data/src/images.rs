@@ -1,12 +1,15 @@
 //! The images of a split: reading them, checking them and noticing when they change.
 
+mod decode;
+
 use std::path::Path;
 use std::time::UNIX_EPOCH;
 
-use image::{ImageFormat, ImageReader, RgbImage};
+use decode::decode;
+use image::RgbImage;
 use rayon::prelude::*;
 
-use crate::files::{self, Fingerprint};
+use crate::files::Fingerprint;
 use crate::{Error, Metadata, Outline, Problem, Record, Result, Split};
 
 /// An image with the object list that both tasks see.
@@ -55,6 +58,8 @@ impl AnnotatedImage {
 pub struct ImageCheck {
     /// Everything that is wrong, each under the line of a record that it affects.
     pub problems: Vec<Problem>,
+    /// Every question that a problem affects, in order; see [`Split::without`].
+    pub invalid_questions: Vec<usize>,
     /// How many boxes overhang their image and are clipped.
     pub clipped_boxes: usize,
     /// A digest of the images' bytes and boxes.
@@ -98,16 +103,19 @@ impl Split {
             }
         }
         for (question, record) in self.records().iter().enumerate() {
-            if let Ok((boxes, ..)) = outcomes[self.image_of(question)]
-                && boxes != record.objects.len()
-            {
-                let message = format!(
-                    "has {} entries, but `boxes` in {} has {boxes}; give one box per object",
-                    record.objects.len(),
-                    self.image_file(&record.metadata_fn).display()
-                );
-                check.problems.push(self.problem(record, "objects", message));
+            match outcomes[self.image_of(question)] {
+                Ok((boxes, ..)) if boxes == record.objects.len() => continue,
+                Ok((boxes, ..)) => {
+                    let message = format!(
+                        "has {} entries, but `boxes` in {} has {boxes}; give one box per object",
+                        record.objects.len(),
+                        self.image_file(&record.metadata_fn).display()
+                    );
+                    check.problems.push(self.problem(record, "objects", message));
+                }
+                Err(_) => {}
             }
+            check.invalid_questions.push(question);
         }
         check.problems.sort_by_key(|problem| problem.line);
         ImageCheck { fingerprint: digest.hex(), ..check }
@@ -153,7 +161,11 @@ impl Split {
     fn load(&self, record: &Record) -> Result<Loaded, Vec<Problem>> {
         let mut digest = Fingerprint::default();
         let pixels = decode(&self.image_file(&record.img_fn), &mut digest).map_err(|error| {
-            self.problem(record, "img_fn", format!("{error}; unpack the images again"))
+            self.problem(
+                record,
+                "img_fn",
+                format!("{error}; replace it, or unpack the images again"),
+            )
         });
         let metadata = Metadata::read(&self.image_file(&record.metadata_fn))
             .map_err(|error| self.problem(record, "metadata_fn", error));
@@ -181,27 +193,4 @@ fn size_fault(name: &str, pixels: &RgbImage, metadata: &Metadata) -> Option<Stri
             found.0, found.1, stated.0, stated.1
         )
     })
-}
-
-fn decode(path: &Path, digest: &mut Fingerprint) -> Result<RgbImage> {
-    let bytes = files::map(path)?;
-    digest.add(&bytes[..]);
-    let reader = ImageReader::new(std::io::Cursor::new(&bytes[..]))
-        .with_guessed_format()
-        .map_err(Error::io(path))?;
-    if reader.format() == Some(ImageFormat::Jpeg) && is_cut_off(&bytes) {
-        return Err(Problem::new(path, "the image is cut off").into());
-    }
-    let image = reader
-        .decode()
-        .map_err(|error| Problem::new(path, format!("not a readable image ({error})")))?;
-    Ok(image.into_rgb8())
-}
-
-/// The JPEG decoder paints a missing tail grey, so look for the end marker after the last scan.
-fn is_cut_off(jpeg: &[u8]) -> bool {
-    const START_OF_SCAN: &[u8] = &[0xff, 0xda];
-    const END_OF_IMAGE: &[u8] = &[0xff, 0xd9];
-    jpeg.windows(2).rfind(|&pair| pair == START_OF_SCAN || pair == END_OF_IMAGE)
-        != Some(END_OF_IMAGE)
 }

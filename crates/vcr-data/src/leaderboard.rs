@@ -1,7 +1,12 @@
 //! The leaderboard's CSV file.
 
+mod table;
+
 use std::collections::HashMap;
 use std::path::Path;
+
+use csv::StringRecord;
+use table::Table;
 
 use crate::files::{spreadsheet_text, write_atomically};
 use crate::{CHOICES, Error, Problem, Result, Split};
@@ -52,23 +57,13 @@ pub fn write(path: &Path, rows: &[Row]) -> Result<()> {
 /// Reads any tool's leaderboard file, and returns one row for each question of `split`, in the
 /// split's order. Rows and columns may come in any order.
 pub fn read(path: &Path, split: &Split) -> Result<Vec<Row>> {
-    let file = std::fs::File::open(path).map_err(Error::io(path))?;
-    let mut csv = csv::ReaderBuilder::new().trim(csv::Trim::All).flexible(true).from_reader(file);
-    let unreadable = |error: csv::Error| {
-        Problem::new(path, format!("{error}; save it as comma-separated UTF-8"))
+    let mut table = Table::open(path)?;
+    let Some((header_line, header)) = table.next_row()? else {
+        return Err(Problem::new(path, "is empty; write it again").into());
     };
-    let header = csv.headers().map_err(unreadable)?.clone();
     let column = |name: &str| {
-        let places: Vec<_> =
-            (0..header.len()).filter(|&at| header[at].eq_ignore_ascii_case(name)).collect();
-        let message = match places[..] {
-            [place] => return Ok(place),
-            [] => {
-                "this column is missing; the first line must name the columns, separated by commas"
-            }
-            _ => "this column appears more than once; keep one",
-        };
-        Err(Problem::new(path, message).on_line(1).in_field(name))
+        find_column(&header, name)
+            .map_err(|message| Problem::new(path, message).on_line(header_line).in_field(name))
     };
     let id_place = column(ID_COLUMN)?;
     let places =
@@ -82,12 +77,7 @@ pub fn read(path: &Path, split: &Split) -> Result<Vec<Row>> {
         .collect();
     let mut rows = vec![None; split.records().len()];
     let mut problems = Vec::new();
-    for cells in csv.records() {
-        let cells = cells.map_err(unreadable)?;
-        if cells.iter().all(str::is_empty) {
-            continue;
-        }
-        let line = cells.position().map_or(0, |position| position.line() as usize);
+    while let Some((line, cells)) = table.next_row()? {
         let fault = |message: String| Problem::new(path, message).on_line(line);
         if cells.len() != header.len() {
             problems.push(fault(format!(
@@ -131,4 +121,19 @@ pub fn read(path: &Path, split: &Split) -> Result<Vec<Row>> {
         return Err(Problem::new(path, message).into());
     }
     Ok(rows.into_iter().flatten().collect())
+}
+
+fn find_column(header: &StringRecord, name: &str) -> Result<usize, &'static str> {
+    let places: Vec<_> =
+        (0..header.len()).filter(|&at| header[at].eq_ignore_ascii_case(name)).collect();
+    match places[..] {
+        [place] => Ok(place),
+        [] if header.len() == 1 && header[0].contains([';', '\t']) => Err(
+            "the columns are separated by semicolons or tabs; save the file with commas and decimal points, as the leaderboard requires",
+        ),
+        [] => {
+            Err("this column is missing; the first line must name the columns, separated by commas")
+        }
+        _ => Err("this column appears more than once; keep one"),
+    }
 }

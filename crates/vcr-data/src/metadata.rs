@@ -2,9 +2,14 @@
 
 use std::path::Path;
 
-use crate::record::parse_json;
+use serde::de::DeserializeOwned;
+
+use crate::record::{object_count_fault, parse_json};
 use crate::sentence::Whole;
 use crate::{Problem, Result, files};
+
+/// The largest file. Real ones, nearly all outlines, stay below 1 MB.
+const MAX_FILE_MIB: usize = 8;
 
 /// The size of an image and the boxes of its objects.
 #[derive(Clone, Debug, PartialEq)]
@@ -34,7 +39,10 @@ struct File {
 impl Metadata {
     /// Reads a VCR metadata file.
     pub fn read(path: &Path) -> Result<Self> {
-        let file: File = parse_json(&files::map(path)?, path)?;
+        let file: File = parse_metadata(path)?;
+        if let Some(fault) = object_count_fault(file.boxes.len()) {
+            return Err(Problem::new(path, fault).in_field("boxes").into());
+        }
         let (width, height) = (file.width.0, file.height.0);
         let names = file.names.unwrap_or_default();
         let mut metadata = Self { width, height, boxes: Vec::new(), names, clipped: 0 };
@@ -61,4 +69,9 @@ impl Metadata {
         }
         Ok(metadata)
     }
+}
+
+/// Parses the keys of a metadata file that `T` names.
+pub(crate) fn parse_metadata<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    Ok(parse_json(&files::map_at_most(path, MAX_FILE_MIB)?, path)?)
 }

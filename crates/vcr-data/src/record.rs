@@ -1,18 +1,19 @@
 //! One question, as a line of a split file holds it.
 
-use std::path::{Component, Path};
+mod json;
+mod rules;
 
-use serde::de::DeserializeOwned;
+use std::path::Path;
+
+pub(crate) use json::parse_json;
+use rules::{index_fault, path_fault};
+pub(crate) use rules::{object_count_fault, objects_fault, sentence_fault};
 
 use crate::sentence::Whole;
-use crate::{Problem, Sentence, Token};
+use crate::{Problem, Sentence};
 
 /// Answers per question, and rationales per question.
 pub const CHOICES: usize = 4;
-/// The most words and tagged objects in one sentence. Real VCR stays near 100.
-const MAX_WORDS: usize = 2_000;
-/// The most objects in one image. Real VCR stays below 100.
-const MAX_OBJECTS: usize = 2_000;
 
 /// A question about an image, with its choices.
 #[derive(Clone, Debug, PartialEq)]
@@ -24,7 +25,7 @@ pub struct Record {
     pub annot_id: String,
     /// The number that ends its `img_id`, by which TAB-VCR's files name the image.
     pub image_number: Option<u64>,
-    /// The image, under `vcr1images/`.
+    /// The image, under `vcr1images/`, with `/` between folders.
     pub img_fn: String,
     /// The image's boxes, under `vcr1images/`.
     pub metadata_fn: String,
@@ -56,7 +57,7 @@ pub struct Labels {
 #[derive(serde::Deserialize)]
 #[serde(expecting = "a JSON object, one per line")]
 struct Line {
-    annot_id: String,
+    annot_id: Id,
     img_id: Option<serde_json::Value>,
     img_fn: String,
     metadata_fn: String,
@@ -69,9 +70,19 @@ struct Line {
     evidence_object: Option<Whole>,
 }
 
+/// pandas turns a column of ids that are all digits into numbers.
+#[derive(serde::Deserialize)]
+#[serde(untagged, expecting = "expected a name such as \"val-0\"")]
+enum Id {
+    Text(String),
+    Number(u64),
+}
+
 impl Record {
     pub(crate) fn parse(json: &[u8], file: &Path, line: usize) -> Result<Self, Vec<Problem>> {
-        let raw: Line = parse_json(json, file).map_err(|problem| vec![problem.on_line(line)])?;
+        let raw: Line = parse_json(json, file)
+            .or_else(|problem| parse_json(&json::with_nan_as_null(json).ok_or(problem)?, file))
+            .map_err(|problem| vec![problem.on_line(line)])?;
         let problems: Vec<_> = (raw.faults().into_iter())
             .map(|(field, message)| Problem::new(file, message).on_line(line).in_field(field))
             .collect();
@@ -80,10 +91,13 @@ impl Record {
         }
         Ok(Self {
             line,
-            annot_id: raw.annot_id,
+            annot_id: match raw.annot_id {
+                Id::Text(text) => text,
+                Id::Number(number) => number.to_string(),
+            },
             image_number: raw.img_id.and_then(|id| id.as_str()?.rsplit('-').next()?.parse().ok()),
-            img_fn: raw.img_fn,
-            metadata_fn: raw.metadata_fn,
+            img_fn: raw.img_fn.replace('\\', "/"),
+            metadata_fn: raw.metadata_fn.replace('\\', "/"),
             objects: raw.objects,
             question: raw.question,
             answer_choices: raw.answer_choices,
@@ -110,11 +124,7 @@ impl Line {
 
         note("img_fn", path_fault(&self.img_fn));
         note("metadata_fn", path_fault(&self.metadata_fn));
-        note(
-            "objects",
-            (objects > MAX_OBJECTS)
-                .then(|| format!("{objects} objects; the limit is {MAX_OBJECTS}")),
-        );
+        note("objects", objects_fault(&self.objects));
         note("question", sentence_fault(&self.question, objects));
         for (name, choices, label, other_label) in [
             ("answer", &self.answer_choices, self.answer_label, self.rationale_label),
@@ -144,52 +154,4 @@ impl Line {
         );
         faults
     }
-}
-
-fn path_fault(path: &str) -> Option<String> {
-    let inside = Path::new(path)
-        .components()
-        .all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-    (path.is_empty() || !inside)
-        .then(|| format!("{path:?} must be a relative path inside vcr1images/"))
-}
-
-fn index_fault(index: u32, objects: usize) -> Option<String> {
-    (index as usize >= objects).then(|| {
-        format!("tag {index} is out of range: `objects` has {objects} entries, counted from 0")
-    })
-}
-
-pub(crate) fn sentence_fault(sentence: &Sentence, objects: usize) -> Option<String> {
-    let length = sentence.tokens().len().max(sentence.tagged().len());
-    if length == 0 {
-        Some("is empty; give at least one word".into())
-    } else if length > MAX_WORDS {
-        Some(format!("{length} words; the limit is {MAX_WORDS}"))
-    } else if sentence.tokens().any(|token| token == Token::Tag(&[])) {
-        Some("has an empty tag; name an object or remove the tag".into())
-    } else {
-        sentence.tagged().iter().find_map(|&index| index_fault(index, objects))
-    }
-}
-
-/// Parses one JSON value, naming the field in which parsing stopped.
-pub(crate) fn parse_json<T: DeserializeOwned>(json: &[u8], file: &Path) -> Result<T, Problem> {
-    let json = crate::files::without_bom(json);
-    let error = match serde_json::from_slice(json) {
-        Ok(value) => return Ok(value),
-        Err(error) => error,
-    };
-    let message = match error.is_eof() {
-        true => "the JSON is cut off; copy or download the file again".into(),
-        false => error.to_string().replace(" at line 1 column ", " at column "),
-    };
-    // Tracking the path is slow, so only a failure pays for it.
-    let tracked =
-        serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_slice(json));
-    let field = tracked.err().map(|error| error.path().to_string());
-    Err(Problem {
-        field: field.filter(|path| path != "." && path != "?"),
-        ..Problem::new(file, message)
-    })
 }

@@ -128,17 +128,36 @@ impl<'de> Visitor<'de> for NextToken<'_> {
 }
 
 /// A count or an index. pandas writes 3 as `3.0` once a column has a gap.
-#[derive(Clone, Copy, serde::Deserialize)]
-#[serde(try_from = "f64")]
+#[derive(Clone, Copy)]
 pub(crate) struct Whole(pub u32);
 
-impl TryFrom<f64> for Whole {
-    type Error = String;
+impl<'de> Deserialize<'de> for Whole {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_f64(WholeVisitor)
+    }
+}
 
-    fn try_from(number: f64) -> Result<Self, String> {
+struct WholeVisitor;
+
+impl Visitor<'_> for WholeVisitor {
+    type Value = Whole;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a whole number from 0 up, without quotes")
+    }
+
+    fn visit_f64<E: de::Error>(self, number: f64) -> Result<Whole, E> {
         match f64::from(number as u32) == number {
-            true => Ok(Self(number as u32)),
-            false => Err(format!("expected a whole number from 0 up, found {number}")),
+            true => Ok(Whole(number as u32)),
+            false => Err(E::custom(format!("expected a whole number from 0 up, found {number}"))),
         }
+    }
+
+    fn visit_u64<E: de::Error>(self, number: u64) -> Result<Whole, E> {
+        self.visit_f64(number as f64)
+    }
+
+    fn visit_i64<E: de::Error>(self, number: i64) -> Result<Whole, E> {
+        self.visit_f64(number as f64)
     }
 }

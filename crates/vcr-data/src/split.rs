@@ -1,22 +1,24 @@
 //! One `.jsonl` file of a dataset folder.
 
-use std::collections::HashMap;
-use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+mod digest;
+mod lines;
+
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
+use lines::Lines;
 use rayon::prelude::*;
 
-use crate::files::{Fingerprint, without_bom};
-use crate::{Error, Labels, Problem, Record, Result, Token};
+use crate::{Error, Labels, Problem, Record, Result};
 
 /// The splits that a dataset folder may hold.
 pub const SPLITS: [&str; 3] = ["train", "val", "test"];
-/// The longest line. Real ones stay below 10 kB.
-const MAX_LINE_BYTES: usize = 1 << 20;
-/// Lines that are parsed side by side.
-const LINES_AT_ONCE: usize = 512;
+/// Lines that are parsed side by side. With the limit on a line, this bounds the memory in use.
+const LINES_AT_ONCE: usize = 128;
+/// A file with this many problems before its first question is some other kind of file.
+const HOPELESS_PROBLEMS: usize = 10_000;
 
 /// The valid records of one split, in file order.
 #[derive(Debug)]
@@ -28,6 +30,7 @@ pub struct Split {
     first_records: Vec<usize>,
     /// For each record, its index among the distinct images.
     images: Vec<usize>,
+    left_out: usize,
     text_fingerprint: OnceLock<String>,
 }
 
@@ -50,32 +53,52 @@ impl Split {
         Ok(split)
     }
 
-    /// Reads the valid records, and lists the problems of the others.
+    /// Reads the valid records, and lists the problems of the others. A problem with the file as
+    /// a whole, such as having no valid record, is an error.
     pub fn read_leniently(folder: &Path, name: &str) -> Result<(Self, Vec<Problem>)> {
         let path = file_of(folder, name);
-        let (mut records, mut problems) = (Vec::new(), Vec::new());
-        let mut lines_by_id = HashMap::new();
-        for record in parse_lines(&path)? {
-            match record {
-                Err(faults) => problems.extend(faults),
-                Ok(record) => match lines_by_id.insert(record.annot_id.clone(), record.line) {
-                    None => records.push(record),
-                    Some(earlier) => {
-                        let message = format!(
-                            "{:?} is also on line {earlier}; give each question its own",
-                            record.annot_id
-                        );
-                        problems.push(
-                            Problem::new(&path, message).on_line(record.line).in_field("annot_id"),
-                        );
+        let (mut lines, mut lines_by_id) = (Lines::open(&path)?, HashMap::new());
+        let (mut records, mut problems, mut left_out) = (Vec::new(), Vec::new(), 0);
+        while !records.is_empty() || problems.len() < HOPELESS_PROBLEMS {
+            let some = lines.by_ref().take(LINES_AT_ONCE).collect::<Result<Vec<_>>>()?;
+            if some.is_empty() {
+                break;
+            }
+            for record in some.par_iter().map(|line| line.parse(&path)).collect::<Vec<_>>() {
+                match record.and_then(|record| claim_id(record, &mut lines_by_id, &path)) {
+                    Ok(record) => records.push(record),
+                    Err(faults) => {
+                        problems.extend(faults);
+                        left_out += 1;
                     }
-                },
+                }
             }
         }
-        if records.is_empty() && problems.is_empty() {
-            problems.push(Problem::new(&path, "holds no questions"));
+        if records.is_empty() {
+            Error::unless_empty(problems)?;
+            return Err(Problem::new(&path, "holds no questions").into());
         }
+        Ok((Self::new(name.into(), folder.into(), records, left_out), problems))
+    }
 
+    /// The split as if its file lacked these questions: the others and their images are numbered
+    /// afresh. It may end up empty.
+    pub fn without(self, questions: &[usize]) -> Self {
+        let (unwanted, before) = (HashSet::<_>::from_iter(questions), self.records.len());
+        let records: Vec<_> = (self.records.into_iter().enumerate())
+            .filter_map(|(question, record)| (!unwanted.contains(&question)).then_some(record))
+            .collect();
+        let left_out = self.left_out + before - records.len();
+        Self::new(self.name, self.folder, records, left_out)
+    }
+
+    /// How many lines [`read_leniently`](Self::read_leniently) and [`without`](Self::without)
+    /// have left out.
+    pub fn left_out(&self) -> usize {
+        self.left_out
+    }
+
+    fn new(name: String, folder: PathBuf, records: Vec<Record>, left_out: usize) -> Self {
         let mut first_records = Vec::new();
         let mut indices = HashMap::new();
         let images = (records.iter().enumerate())
@@ -86,16 +109,16 @@ impl Split {
                 })
             })
             .collect();
-        let (name, folder, text_fingerprint) = (name.into(), folder.into(), OnceLock::new());
-        Ok((Self { name, folder, records, first_records, images, text_fingerprint }, problems))
+        let text_fingerprint = OnceLock::new();
+        Self { name, folder, records, first_records, images, left_out, text_fingerprint }
     }
 
-    /// Whether the split is generated scenes, judged by its first record.
+    /// Whether the split is generated scenes, judged by its first valid record.
     pub fn is_generated(folder: &Path, name: &str) -> bool {
         let path = file_of(folder, name);
-        let first = lines(&path).ok().and_then(|mut lines| lines.next()?.ok());
-        let record = first.map(|(line, json)| Record::parse(&json, &path, line));
-        matches!(record, Some(Ok(Record { evidence: Some(_), .. })))
+        let lines = Lines::open(&path).into_iter().flatten().map_while(Result::ok);
+        let first = lines.take(HOPELESS_PROBLEMS).find_map(|line| line.parse(&path).ok());
+        first.is_some_and(|record| record.evidence.is_some())
     }
 
     /// `train`, `val` or `test`.
@@ -157,83 +180,27 @@ impl Split {
         );
         (copies > 0).then_some(warning).into_iter().collect()
     }
-
-    /// A digest of the questions' text and labels, however the file spells them.
-    pub fn text_fingerprint(&self) -> &str {
-        self.text_fingerprint.get_or_init(|| self.digest_text())
-    }
-
-    fn digest_text(&self) -> String {
-        let mut digest = Fingerprint::default();
-        for record in &self.records {
-            for sentence in record.sentences() {
-                digest.add_number(sentence.tokens().len() as u64);
-                for token in sentence.tokens() {
-                    match token {
-                        Token::Word(word) => _ = digest.add(word),
-                        Token::Tag(tag) => {
-                            for &index in tag {
-                                digest
-                                    .add_number(index.into())
-                                    .add(&record.objects[index as usize]);
-                            }
-                        }
-                    }
-                }
-            }
-            if let Some(labels) = record.labels {
-                digest.add([labels.answer as u8, labels.rationale as u8]);
-            }
-        }
-        digest.hex()
-    }
 }
 
 fn file_of(folder: &Path, name: &str) -> PathBuf {
     folder.join(format!("{name}.jsonl"))
 }
 
-fn parse_lines(path: &Path) -> Result<Vec<Result<Record, Vec<Problem>>>> {
-    let (mut lines, mut parsed) = (lines(path)?, Vec::new());
-    loop {
-        let some = lines.by_ref().take(LINES_AT_ONCE).collect::<Result<Vec<_>>>()?;
-        if some.is_empty() {
-            return Ok(parsed);
+/// Refuses a record whose id an earlier one has.
+fn claim_id(
+    record: Record,
+    lines_by_id: &mut HashMap<String, usize>,
+    path: &Path,
+) -> Result<Record, Vec<Problem>> {
+    match lines_by_id.entry(record.annot_id.clone()) {
+        Entry::Vacant(entry) => {
+            entry.insert(record.line);
+            Ok(record)
         }
-        parsed.par_extend(some.par_iter().map(|(line, json)| Record::parse(json, path, *line)));
+        Entry::Occupied(earlier) => {
+            let (id, line) = (earlier.key(), earlier.get());
+            let message = format!("{id:?} is also on line {line}; give each question its own");
+            Err(vec![Problem::new(path, message).on_line(record.line).in_field("annot_id")])
+        }
     }
-}
-
-/// Each line that is not blank, with its number.
-fn lines(path: &Path) -> Result<impl Iterator<Item = Result<(usize, Vec<u8>)>> + use<>> {
-    let mut reader = BufReader::new(File::open(path).map_err(Error::io(path))?);
-    let (path, mut bytes, mut line) = (path.to_owned(), Vec::new(), 0);
-    let mut next = move || -> Result<Option<_>> {
-        loop {
-            bytes.clear();
-            line += 1;
-            let mut limited = (&mut reader).take(MAX_LINE_BYTES as u64 + 1);
-            if limited.read_until(b'\n', &mut bytes).map_err(Error::io(&path))? == 0 {
-                return Ok(None);
-            }
-            if bytes.len() > MAX_LINE_BYTES {
-                let message =
-                    format!("is longer than {MAX_LINE_BYTES} bytes; write one question per line");
-                return Err(Problem::new(&path, message).on_line(line).into());
-            }
-            // A spreadsheet's or PowerShell's "Unicode" would otherwise fail on every line.
-            if line == 1 && (bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff")) {
-                return Err(Problem::new(&path, "is UTF-16; save it as UTF-8").into());
-            }
-            let json = without_bom(&bytes).trim_ascii();
-            if line == 1 && json.starts_with(b"[") {
-                let message = "begins a JSON array; write one question's object per line";
-                return Err(Problem::new(&path, message).on_line(line).into());
-            }
-            if !json.is_empty() {
-                return Ok(Some((line, json.to_vec())));
-            }
-        }
-    };
-    Ok(std::iter::from_fn(move || next().transpose()))
 }

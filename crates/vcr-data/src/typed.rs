@@ -1,8 +1,9 @@
 //! Questions as people type and read them: `Why is [0] pointing at [1, 2]?`
 
 use std::fmt;
+use std::num::IntErrorKind;
 
-use crate::record::sentence_fault;
+use crate::record::{objects_fault, sentence_fault};
 use crate::{Record, Sentence, Token};
 
 impl Sentence {
@@ -30,8 +31,15 @@ fn is_mark(character: char) -> bool {
 }
 
 fn leading_tag(text: &str) -> Option<(Vec<u32>, &str)> {
-    let (inside, after) = text.strip_prefix('[')?.split_once(']')?;
-    let indices = inside.split(',').map(|index| index.trim().parse().ok());
+    let text = text.strip_prefix('[')?;
+    // Stopping at the first letter or bracket keeps a run of `[` from taking quadratic time.
+    let end = text.find(|c: char| !(c.is_ascii_digit() || c == ',' || c.is_whitespace()))?;
+    let after = text[end..].strip_prefix(']')?;
+    let indices = text[..end].split(',').map(|index| match index.trim().parse::<u32>() {
+        // Still a tag, so that it is refused as out of range and not read as words.
+        Err(error) if *error.kind() == IntErrorKind::PosOverflow => Some(u32::MAX),
+        index => index.ok(),
+    });
     Some((indices.collect::<Option<_>>()?, after))
 }
 
@@ -61,6 +69,9 @@ impl Record {
         answers: &[String],
         rationales: &[String],
     ) -> Result<Self, String> {
+        if let Some(fault) = objects_fault(&objects) {
+            return Err(format!("the object list: {fault}"));
+        }
         let sentence = |text: &str| {
             let sentence = Sentence::from_text(text);
             match sentence_fault(&sentence, objects.len()) {

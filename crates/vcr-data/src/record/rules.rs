@@ -1,0 +1,64 @@
+//! What a record's fields must satisfy, and the limits on their size.
+
+use crate::{Sentence, Token};
+
+/// The most words and tagged objects in one sentence. Real VCR stays near 100.
+const MAX_WORDS: usize = 2_000;
+/// The most characters in a word or a class name.
+const MAX_WORD_LENGTH: usize = 1_000;
+/// The most objects in one image. Real VCR stays below 100.
+const MAX_OBJECTS: usize = 2_000;
+
+/// Judges `path` as both Unix and Windows would read it, so a dataset is valid on both or neither.
+pub(super) fn path_fault(path: &str) -> Option<String> {
+    const SEPARATORS: [char; 2] = ['/', '\\'];
+    let has_drive = matches!(path.as_bytes(), [letter, b':', ..] if letter.is_ascii_alphabetic());
+    let leaves = has_drive
+        || path.starts_with(SEPARATORS)
+        || path.split(SEPARATORS).any(|part| part.trim_end_matches(' ') == "..");
+    (leaves || path.is_empty() || path.contains('\0'))
+        .then(|| format!("{path:?} must be a relative path inside vcr1images/"))
+}
+
+pub(crate) fn object_count_fault(objects: usize) -> Option<String> {
+    (objects > MAX_OBJECTS).then(|| format!("{objects} objects; the limit is {MAX_OBJECTS}"))
+}
+
+/// A class name is held to a word's limit, since each tag on its object becomes that word.
+pub(crate) fn objects_fault(names: &[String]) -> Option<String> {
+    object_count_fault(names.len()).or_else(|| names.iter().find_map(|name| word_fault(name)))
+}
+
+pub(super) fn index_fault(index: u32, objects: usize) -> Option<String> {
+    (index as usize >= objects).then(|| {
+        format!("tag {index} is out of range: `objects` has {objects} entries, counted from 0")
+    })
+}
+
+pub(crate) fn sentence_fault(sentence: &Sentence, objects: usize) -> Option<String> {
+    let mut length = 0;
+    for token in sentence.tokens() {
+        match token {
+            Token::Tag([]) => {
+                return Some("has an empty tag; name an object or remove the tag".into());
+            }
+            Token::Tag(indices) => length += indices.len(),
+            Token::Word(word) => match word_fault(word) {
+                None => length += 1,
+                fault => return fault,
+            },
+        }
+    }
+    match length {
+        0 => Some("is empty; give at least one word".into()),
+        1..=MAX_WORDS => sentence.tagged().iter().find_map(|&index| index_fault(index, objects)),
+        _ => Some(format!("{length} words; the limit is {MAX_WORDS}")),
+    }
+}
+
+fn word_fault(word: &str) -> Option<String> {
+    // Bytes are free to count, and never fewer than the characters.
+    let length = (word.len() > MAX_WORD_LENGTH).then(|| word.chars().count())?;
+    (length > MAX_WORD_LENGTH)
+        .then(|| format!("has a word of {length} characters; the limit is {MAX_WORD_LENGTH}"))
+}
