@@ -126,6 +126,7 @@ impl Questions {
                 for (questions, loaded) in groups.iter().zip(loaded) {
                     results.extend(questions.iter().copied().zip(run(questions, loaded?)?));
                     progress.advance(questions.len());
+                    crate::interrupt::check()?;
                 }
                 anyhow::Ok(())
             },

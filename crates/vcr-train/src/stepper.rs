@@ -91,7 +91,7 @@ impl<B: AutodiffBackend> Stepper<B> {
                 let predictions = [(); 2].map(predict);
                 B::sync(device)?;
                 let started = Instant::now();
-                objective.forward(predictions, &batch, self.pace.lambda)?.0.backward();
+                objective.forward(predictions, &batch, self.pace.lambda)?.total.backward();
                 B::sync(device)?;
                 *seconds += started.elapsed().as_secs_f64();
             }

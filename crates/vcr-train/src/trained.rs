@@ -11,7 +11,7 @@ use vcr_models::{Backbone, Model};
 use crate::features::{CheckedSplit, Encoders, Features, text_encoding};
 use crate::inference::Questions;
 use crate::networks::Networks;
-use crate::run::Checkpoint;
+use crate::run::{Checkpoint, Identity};
 use crate::{Evaluation, Faithfulness, Run, Scores, Settings, Source};
 
 /// The best weights of a [`Run`], with its encoders and tokeniser.
@@ -19,6 +19,7 @@ pub struct Trained<B: Backend, M = Model<B>> {
     pub(crate) networks: Networks<M>,
     pub(crate) encoders: Encoders<B>,
     pub(crate) text: Arc<TextEncoding>,
+    shape: InputShape,
     pub(crate) settings: Settings,
     pub(crate) device: B::Device,
 }
@@ -52,15 +53,20 @@ impl Run {
         let settings = self.settings().clone();
         let mut networks =
             Networks::build(settings.train.share_networks, || build(&self.inputs.shape))?;
-        Checkpoint::read(&self.best(), |checkpoint| networks.load(checkpoint.tensors))?;
+        let identity = Checkpoint::read(&self.best(), |Checkpoint { tensors, state }| {
+            networks.load(tensors)?;
+            Ok(serde_json::from_value::<Option<Identity>>(state)?)
+        })?;
+        identity.iter().try_for_each(|identity| identity.check_loaded(self))?;
         let encoders = Encoders::load(&settings, device)?;
-        self.inputs.check_encoders(&encoders.ids())?;
+        self.inputs.check_encoders(&encoders.ids)?;
         let text = text_encoding(&settings, self.vocabulary()?);
+        let shape = self.inputs.shape;
         ensure!(
-            text.input_shape(0, None).token_ids == self.inputs.shape.token_ids,
-            "the run's tokenizer.json is not the one that it was trained with"
+            text.input_shape(shape.object_width, shape.word_width) == shape,
+            "the run's tokenizer.json does not fit its inputs.json; restore them from a copy"
         );
-        Ok(Trained { networks, encoders, text, settings, device: device.clone() })
+        Ok(Trained { networks, encoders, text, shape, settings, device: device.clone() })
     }
 }
 
@@ -83,19 +89,16 @@ impl<B: Backend, M: Backbone<B>> Trained<B, M> {
         Ok((whole, faithfulness))
     }
 
-    /// The leaderboard's row for each question of a split, labelled or not.
+    /// The leaderboard's row for each question of a split, labelled or not. It never skips one.
     pub fn predict(&self, source: &Source) -> Result<Vec<Row>> {
-        let split = CheckedSplit::new(source.read()?, &source.features)?;
+        let split = CheckedSplit::read(source.data()?, &source.split, &source.features, false)?;
         let examples =
-            self.features(source).without_stored_words().examples(split, self.text.clone())?;
+            self.features(source).under_every_answer().examples(split, self.text.clone())?;
         self.questions(examples)?.predict(&self.networks, &self.device)
     }
 
     fn labelled(&self, source: &Source) -> Result<Questions> {
-        let split = source.read()?;
-        split.labels()?;
-        let split = CheckedSplit::new(split, &source.features)?;
-        self.questions(self.features(source).examples(split, self.text.clone())?)
+        self.questions(self.features(source).examples(source.read_labelled()?, self.text.clone())?)
     }
 
     fn features<'a>(&'a self, source: &'a Source) -> Features<'a, B> {
@@ -103,6 +106,12 @@ impl<B: Backend, M: Backbone<B>> Trained<B, M> {
     }
 
     fn questions(&self, examples: Examples) -> Result<Questions> {
+        let widths = |shape: InputShape| (shape.object_width, shape.word_width.unwrap_or(0));
+        let (found, trained) = (widths(examples.shape()), widths(self.shape));
+        ensure!(
+            found == trained,
+            "the features of regions and words are {found:?} wide, and this run was trained on {trained:?}; import those that it was trained on"
+        );
         Ok(Questions::new::<B>(examples, &self.settings.train))
     }
 }

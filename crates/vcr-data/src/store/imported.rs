@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{FeatureStore, Manifest};
+use super::Manifest;
 
 /// What the name of an imported store's encoder begins with.
 pub const IMPORTED: &str = "imported:";
@@ -57,13 +57,5 @@ impl Manifest {
         let encoder = format!("{IMPORTED}{name}");
         let manifest = Self::new(content, 0, 0).with_encoder(&encoder, &encoder).with_data(data);
         features.join(manifest.folder_name())
-    }
-}
-
-impl FeatureStore {
-    /// An entry's rows, without reading them: with detections, the data cannot tell.
-    pub(crate) fn rows(&self, index: usize) -> usize {
-        let per_shard = self.manifest.entries_per_shard;
-        self.shards[index / per_shard].entry(index % per_shard).len() / self.manifest.width
     }
 }

@@ -92,6 +92,11 @@ impl FeatureStore {
         shard.entry(index)
     }
 
+    /// An entry's rows, without reading them.
+    pub(crate) fn rows(&self, index: usize) -> usize {
+        self.locate(index).map_or(0, |(shard, index)| shard.rows(index))
+    }
+
     /// An entry's shard, and its index there.
     fn locate(&self, index: usize) -> Option<(&Shard, usize)> {
         let Manifest { entries, entries_per_shard, .. } = self.manifest;

@@ -125,6 +125,10 @@ impl Shard {
         Err(damaged(&self.path, fault))
     }
 
+    pub fn rows(&self, index: usize) -> usize {
+        self.entries[index].len() / size_of::<f16>() / self.slot.width
+    }
+
     pub fn will_read(&self, index: usize) {
         let Range { start, end } = self.entries[index];
         #[cfg(unix)]

@@ -4,10 +4,10 @@ mod picture;
 
 use std::path::PathBuf;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use burn::prelude::*;
-use vcr_data::batch::{Objects, Padding, TaskInput, region_entry};
-use vcr_data::{AnnotatedImage, Record, Task};
+use vcr_data::batch::{Objects, Padding, TaskInput};
+use vcr_data::{AnnotatedImage, Record, Task, read_outlines};
 use vcr_models::Backbone;
 
 use crate::features::word_rows;
@@ -99,9 +99,16 @@ impl<B: Backend, M: Backbone<B>> Trained<B, M> {
             eprintln!("warning: `objects.max_objects` leaves out all but the first {most} boxes");
             image.regions.truncate(1 + most);
         }
-        let encoder = &self.encoders.regions.1;
-        let entry = region_entry(&image, &encoder.encode(std::slice::from_ref(&image))[0]);
-        let objects = Objects::new(&[&entry], encoder.width(), Padding::Exact, &self.device);
+        let is_imported = self.settings.text.imported().is_some();
+        let Some((_, encoder)) = self.encoders.regions.as_ref().filter(|_| !is_imported) else {
+            bail!("this run reads imported features, which cannot be computed for a new question");
+        };
+        if let Some(boxes) = question.boxes.as_ref().filter(|_| encoder.needs_outlines()) {
+            image.outlines = read_outlines(boxes, record.objects.len())?;
+        }
+        let entry = encoder.entry(&image, &encoder.encode(std::slice::from_ref(&image))[0]);
+        let objects = Objects::new(&[&entry], encoder.width(), Padding::Exact, &self.device)
+            .with_classes([&record.objects[..image.regions.len() - 1]]);
 
         let judge = |task| -> Result<Verdict> {
             let phrasings = record.phrasings(task);

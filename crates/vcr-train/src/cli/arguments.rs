@@ -40,6 +40,9 @@ pub enum Command {
     Check(Check),
     /// Compute the frozen features once; can be interrupted and repeated
     Prepare(Prepare),
+    /// Turn the feature files of another project into stores
+    #[command(subcommand)]
+    Import(super::import::Source),
     /// Prepare what is missing, then train
     Train(Train),
     /// Score a run's best checkpoint
@@ -54,6 +57,11 @@ pub enum Command {
     Report(WriteReport),
     /// Answer a question of your own, and draw the attention
     Ask(Ask),
+    /// Print a shell's completions for this command
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 #[derive(Args, Default)]
@@ -118,6 +126,9 @@ pub struct Setup {
     /// Change one setting, such as optimizer.learning_rate=1e-4; can be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = assignment)]
     set: Vec<(String, String)>,
+    /// Leave out the questions whose record or image is wrong, and count them
+    #[arg(long)]
+    skip_invalid: bool,
 }
 
 #[derive(Args)]
@@ -133,7 +144,10 @@ pub struct Train {
     /// The weight of the alignment loss
     #[arg(long, allow_negative_numbers = true)]
     lambda: Option<f64>,
-    /// Passes over the training split
+    /// Start from a checkpoint of the original UNITER, VILLA or VL-BERT
+    #[arg(long, value_name = "FILE")]
+    init: Option<PathBuf>,
+    /// Passes over the training split; 0 only scores the checkpoint of --init
     #[arg(long, value_name = "N")]
     epochs: Option<usize>,
     /// Decides the initial weights, the order of questions and dropout
@@ -169,6 +183,9 @@ pub struct Eval {
     /// A split with labels
     #[arg(long, default_value = "val")]
     pub split: String,
+    /// Leave out the invalid questions, as a run that was trained so does anyway
+    #[arg(long)]
+    pub skip_invalid: bool,
     /// Also hide the most attended object, then a random one, and report the drops in accuracy
     #[arg(long)]
     pub faithfulness: bool,
@@ -230,14 +247,18 @@ impl Setup {
             (None, Some(file)) => Settings::read(file),
             (None, None) => Settings::default_for(&self.data),
         };
-        self.set.iter().try_fold(base?, |settings, (key, value)| settings.with(key, value))
+        let mut settings =
+            self.set.iter().try_fold(base?, |settings, (key, value)| settings.with(key, value))?;
+        settings.train.skip_invalid |= self.skip_invalid;
+        Ok(settings)
     }
 }
 
 impl Train {
     pub fn settings(&self) -> Result<Settings> {
         let own = self.out.join(crate::run::CONFIG);
-        let mut settings = self.setup.settings((self.resume && own.exists()).then_some(&own))?;
+        let settings = self.setup.settings((self.resume && own.exists()).then_some(&own))?;
+        let mut settings = self.init.iter().try_fold(settings, |all, file| all.with_init(file))?;
         let Settings { align, train, .. } = &mut settings;
         align.similarity = self.align.unwrap_or(align.similarity);
         align.lambda = self.lambda.unwrap_or(align.lambda);
@@ -256,7 +277,7 @@ impl Inputs {
         Source {
             data: self.data.clone().unwrap_or(own.data),
             features: self.features.clone().unwrap_or(kept),
-            split: own.split,
+            ..own
         }
     }
 }

@@ -17,7 +17,7 @@ use crate::{Report, Run, Study};
 
 #[derive(Args)]
 pub struct RunStudy {
-    /// alignment, reattention, lambda, paper, or a TOML file
+    /// alignment, reattention, lambda, backbones, paper, or a TOML file
     #[arg(value_name = "NAME|FILE")]
     study: String,
     /// The dataset folder

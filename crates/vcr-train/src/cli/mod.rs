@@ -4,6 +4,7 @@ mod arguments;
 mod ask;
 mod compare;
 mod demo;
+mod import;
 mod output;
 
 use std::io::Write;
@@ -12,21 +13,25 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use burn::tensor::backend::AutodiffBackend;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use serde_json::json;
 use vcr_data::Part;
 use vcr_data::scenes::Scenes;
 
 use crate::backend::Job;
 use crate::progress::Progress;
-use crate::{Run, Training};
+use crate::{Interrupted, Run, Training};
 use arguments::{Cli, Command, Demo, Eval, Predict, Prepare, Train};
 use output::{Output, check_free};
 
-/// Runs the command line. The status is 0, 1 for bad input, or 2 for a wrong call.
+/// Runs the command line. The status is 0, 1 for bad input, 2 for a wrong call, or 128 plus
+/// the signal that has interrupted training.
 pub fn main() -> ExitCode {
     let Cli { command, backend, json } = Cli::parse();
     crate::keep_freed_memory();
+    if let Err(error) = crate::checkpoint_on_signals() {
+        eprintln!("warning: a signal will end a run without a checkpoint ({error})");
+    }
     let outcome = match command.unwrap_or(Command::Demo(Demo::default())) {
         Command::Demo(demo) => backend.run(demo),
         Command::Prepare(prepare) => backend.run(prepare),
@@ -37,6 +42,8 @@ pub fn main() -> ExitCode {
         Command::Report(report) => backend.run(report),
         Command::Ask(ask) => backend.run(ask),
         Command::Scenes(a) => write_scenes(Scenes::new(a.train, a.val, a.test, a.seed), &a.out),
+        Command::Completions { shell } => Ok(completions(shell)),
+        Command::Import(source) => source.import(),
         Command::Check(a) => {
             crate::check(&a.data, a.records_only).map(|report| Output::check(&report))
         }
@@ -46,8 +53,9 @@ pub fn main() -> ExitCode {
     match outcome.and_then(|output| print(output, json)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
+            let signal = error.downcast_ref::<Interrupted>();
+            eprintln!("{}{error:#}", if signal.is_none() { "error: " } else { "" });
+            signal.map_or(1, |signal| signal.exit_status()).into()
         }
     }
 }
@@ -59,6 +67,13 @@ fn print(output: Output, as_json: bool) -> Result<()> {
         ensure!(error.kind() == std::io::ErrorKind::BrokenPipe, "cannot print the result: {error}");
     }
     output.failure.map_or(Ok(()), |failure| Err(anyhow::Error::msg(failure)))
+}
+
+fn completions(shell: clap_complete::Shell) -> Output {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "vcr-train", &mut script);
+    let script = String::from_utf8_lossy(&script).into_owned();
+    Output::new(script.clone(), json!({"script": script}))
 }
 
 fn write_scenes(scenes: Scenes, out: &Path) -> Result<Output> {
@@ -107,8 +122,9 @@ impl Job for Eval {
     fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<Output> {
         self.dump.iter().try_for_each(|dump| check_free(dump, self.overwrite))?;
         let run = Run::open(&self.run)?;
-        let (trained, source) =
+        let (trained, mut source) =
             (run.load::<B::InnerBackend>(device)?, self.inputs.source(&run, &self.split));
+        source.skip_invalid |= self.skip_invalid;
         let (evaluation, faithfulness) = match self.faithfulness {
             true => {
                 trained.judge_faithfulness(&source).map(|(whole, drops)| (whole, Some(drops)))?

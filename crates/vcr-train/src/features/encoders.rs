@@ -1,21 +1,24 @@
 //! The frozen encoders and the tokeniser that the settings name.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use burn::prelude::*;
 use vcr_data::batch::{TextEncoding, Units};
 use vcr_data::files::Fingerprint;
-use vcr_data::store::f16;
+use vcr_data::store::{IMPORTED, f16};
 use vcr_data::{Phrasing, Split, Vocabulary};
-use vcr_models::encoders::{PixelEncoder, RegionEncoder, ResNetEncoder, WordEncoder};
+use vcr_models::ModelConfig;
+use vcr_models::encoders::{
+    MaskedEncoder, PixelEncoder, RegionEncoder, ResNetEncoder, WordEncoder,
+};
 
-use crate::settings::{ObjectSettings, TextInput};
+use crate::settings::{ObjectSettings, Pooling, TextInput};
 use crate::{Settings, hub};
 
 const TOKENIZER: &str = "tokenizer.json";
-const RESNET_FILES: [&str; 1] = ["model.safetensors"];
+const RESNET_FILE: &str = "model.safetensors";
 pub const BERT_FILES: [&str; 3] = ["config.json", TOKENIZER, "model.safetensors"];
 
 /// Which encoder, exactly.
@@ -28,55 +31,71 @@ pub struct EncoderId {
 impl EncoderId {
     /// `recipe` names how the weights are used. Stored runs rely on it: an encoder that computes
     /// something else is a new recipe beside the old one.
-    fn new(name: &str, recipe: &str, folder: &Path, files: &[&str]) -> Result<Self> {
+    fn new(name: &str, recipe: &str, files: &[PathBuf]) -> Result<Self> {
         let mut digest = Fingerprint::default();
         digest.add(recipe);
         for file in files {
-            digest.add_file(&folder.join(file))?;
+            digest.add_file(file)?;
         }
         Ok(Self { name: name.into(), fingerprint: digest.hex() })
     }
+
+    fn imported(name: &str) -> Self {
+        Self { name: format!("{IMPORTED}{name}"), fingerprint: format!("{IMPORTED}{name}") }
+    }
 }
 
+/// Imported features have no encoder.
 pub struct Encoders<B: Backend> {
-    pub regions: (EncoderId, Box<dyn RegionEncoder>),
+    pub regions: Option<(EncoderId, Box<dyn RegionEncoder>)>,
     pub words: Option<(EncoderId, Arc<WordEncoder<B>>)>,
+    /// Of the regions' features and then any words', imported or not.
+    pub ids: Vec<EncoderId>,
 }
 
 impl<B: Backend> Encoders<B> {
     pub fn load(Settings { objects, text, .. }: &Settings, device: &B::Device) -> Result<Self> {
-        let regions: (_, Box<dyn RegionEncoder>) = match objects.encoder.as_str() {
-            name @ ObjectSettings::PIXELS => {
-                (EncoderId::new(name, "pixels 1", Path::new(""), &[])?, Box::new(PixelEncoder))
-            }
-            name => {
-                let folder = hub::locate(name, &RESNET_FILES)?;
-                (
-                    EncoderId::new(name, "resnet 1", &folder, &RESNET_FILES)?,
-                    Box::new(ResNetEncoder::<B>::load(&folder, device)?),
-                )
-            }
-        };
-        let words = (text.input == TextInput::Features).then(|| {
+        let regions = objects.imported().is_none().then(|| region_encoder::<B>(objects, device));
+        let words = (text.input == TextInput::Features && text.imported().is_none()).then(|| {
             let folder = hub::locate(&text.model, &BERT_FILES)?;
-            let id = EncoderId::new(
-                &text.model,
-                &format!("bert 1, {} pieces", text.max_pieces),
-                &folder,
-                &BERT_FILES,
-            )?;
+            let recipe = format!("bert 1, {} pieces", text.max_pieces);
+            let id =
+                EncoderId::new(&text.model, &recipe, &BERT_FILES.map(|file| folder.join(file)))?;
             anyhow::Ok((id, Arc::new(WordEncoder::load(&folder, text.max_pieces, device)?)))
         });
-        Ok(Self { regions, words: words.transpose()? })
+        let (regions, words) = (regions.transpose()?, words.transpose()?);
+        let ids = [
+            objects.imported().map(EncoderId::imported),
+            regions.as_ref().map(|regions| regions.0.clone()),
+            text.imported().map(EncoderId::imported),
+            words.as_ref().map(|words| words.0.clone()),
+        ];
+        Ok(Self { regions, words, ids: ids.into_iter().flatten().collect() })
     }
+}
 
-    pub fn ids(&self) -> Vec<EncoderId> {
-        [&self.regions.0]
-            .into_iter()
-            .chain(self.words.as_ref().map(|words| &words.0))
-            .cloned()
-            .collect()
+fn region_encoder<B: Backend>(
+    objects: &ObjectSettings,
+    device: &B::Device,
+) -> Result<(EncoderId, Box<dyn RegionEncoder>)> {
+    let (name, path) = (objects.encoder.as_str(), Path::new(&objects.encoder));
+    if name == ObjectSettings::PIXELS {
+        return Ok((EncoderId::new(name, "pixels 1", &[])?, Box::new(PixelEncoder)));
     }
+    if path.is_file() || name.ends_with(".model") {
+        ensure!(
+            objects.pooling == Pooling::Mask,
+            "`objects.encoder` names a file, as only VL-BERT's CNN does; set `objects.pooling=mask`, or name a ResNet's folder"
+        );
+        let encoder = MaskedEncoder::<B>::load_checkpoint(path, device)?;
+        return Ok((EncoderId::new(name, "masked caffe 1", &[path.into()])?, Box::new(encoder)));
+    }
+    let folder = hub::locate(name, &[RESNET_FILE])?;
+    let (recipe, encoder): (_, Box<dyn RegionEncoder>) = match objects.pooling {
+        Pooling::Box => ("resnet 1", Box::new(ResNetEncoder::<B>::load(&folder, device)?)),
+        Pooling::Mask => ("masked 1", Box::new(MaskedEncoder::<B>::load(&folder, device)?)),
+    };
+    Ok((EncoderId::new(name, recipe, &[folder.join(RESNET_FILE)])?, encoder))
 }
 
 /// Each candidate's word features, rounded as a store holds them.
@@ -96,7 +115,10 @@ pub fn vocabulary(settings: &Settings, train: &Split) -> Result<Vocabulary> {
 }
 
 pub fn text_encoding(settings: &Settings, vocabulary: Vocabulary) -> Arc<TextEncoding> {
-    let units =
-        if settings.text.input == TextInput::Features { Units::Words } else { Units::Pieces };
+    let units = match (settings.text.input, &settings.model) {
+        (TextInput::Features, _) => Units::Words,
+        (TextInput::Pieces, ModelConfig::VlBert(_)) => Units::NamedPieces,
+        _ => Units::Pieces,
+    };
     Arc::new(TextEncoding::new(vocabulary, units, settings.text.max_pieces))
 }

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use burn::prelude::Backend;
 use indicatif::DecimalBytes;
 use rayon::prelude::*;
-use vcr_data::batch::{Examples, region_entry};
+use vcr_data::batch::Examples;
 use vcr_data::store::{FeatureStore, Manifest, f16};
 use vcr_data::{CHOICES, Part, Task};
 
@@ -37,30 +37,44 @@ impl<'a> Recipe<'a> {
         features: &Path,
         checked: &'a CheckedSplit,
         encoders: &'a Encoders<B>,
-    ) -> Self {
-        let (CheckedSplit { split, images }, (id, encoder)) = (checked, &encoders.regions);
+    ) -> Result<Option<Self>> {
+        let (split, Some((id, encoder))) = (&checked.split, &encoders.regions) else {
+            return Ok(None);
+        };
+        let is_masked = encoder.needs_outlines();
+        let data = if is_masked {
+            checked.images_with_outlines(features)?
+        } else {
+            checked.images.clone()
+        };
         let width = Examples::region_store_width(encoder.width());
         let manifest = Manifest::new("regions", split.image_count(), width)
             .with_encoder(&id.name, &id.fingerprint)
-            .with_data(images);
-        Self {
+            .with_data(&data);
+        Ok(Some(Self {
             folder: features.join(manifest.folder_name()),
             manifest,
             split: split.name(),
             unit: "images",
             per_pass: IMAGES_PER_PASS,
             rows: Box::new(|image| split.first_record_of(image).objects.len() + 1),
-            compute: Box::new(|range| {
-                let images = range.into_par_iter().map(|image| split.load_image(image));
-                let images = images.collect::<Result<Vec<_>, _>>()?;
+            compute: Box::new(move |range| {
+                let load = |index| {
+                    let mut image = split.load_image(index)?;
+                    if is_masked {
+                        image.outlines = split.load_outlines(index)?;
+                    }
+                    anyhow::Ok(image)
+                };
+                let images = range.into_par_iter().map(load).collect::<Result<Vec<_>>>()?;
                 let features = encoder.encode(&images);
                 Ok(images
                     .iter()
                     .zip(features)
-                    .map(|(image, rows)| region_entry(image, &rows))
+                    .map(|(image, rows)| encoder.entry(image, &rows))
                     .collect())
             }),
-        }
+        }))
     }
 
     /// Rationales are stored under the correct answer, so only a labelled split has this store.

@@ -73,18 +73,21 @@ pub fn data(split: &Split, comparisons: &[Comparison], budget: usize) -> Result<
 
 fn pairings(comparisons: &[Comparison]) -> (Vec<&Rc<Trials>>, Vec<Pairing<'_>>) {
     let (mut variants, mut pairings) = (Vec::new(), Vec::new());
-    for Comparison { title, rows } in comparisons {
+    for Comparison { title, rows, baselines } in comparisons {
         let mut sides = Vec::new();
-        for (name, trials) in rows.iter().filter(|row| !row.1.shown.is_empty()) {
+        for (name, trials) in rows {
             let known = variants.iter().position(|&other| Rc::ptr_eq(other, trials));
-            sides.push((name.as_str(), known.unwrap_or(variants.len())));
-            variants.extend(known.is_none().then_some(trials));
+            let has_runs = !trials.shown.is_empty();
+            sides.push(has_runs.then(|| (name.as_str(), known.unwrap_or(variants.len()))));
+            variants.extend((has_runs && known.is_none()).then_some(trials));
         }
-        let pairs: Vec<_> = match sides[..] {
-            [] => Vec::new(),
-            [only] => vec![vec![only]],
-            [baseline, ..] => sides[1..].iter().map(|&side| vec![baseline, side]).collect(),
-        };
+        let compared = baselines.iter().enumerate().filter(|&(row, &baseline)| row != baseline);
+        let mut pairs: Vec<_> = compared
+            .filter_map(|(row, &baseline)| Some(vec![sides[baseline]?, sides[row]?]))
+            .collect();
+        if pairs.is_empty() {
+            pairs = sides.iter().flatten().map(|&side| vec![side]).collect();
+        }
         pairings.extend(pairs.into_iter().map(|sides| {
             let filters =
                 filters(&sides.iter().map(|side| &**variants[side.1]).collect::<Vec<_>>());

@@ -38,7 +38,7 @@ pub struct Report {
 
 impl Report {
     const LEGEND: &str = "Percentages, as mean ± standard deviation over seeds. Δ is the paired difference \
-        from the first row, in points; its 95 % interval allows for both seeds and questions, and needs two \
+        from the variant's baseline, the first row unless the study names another, in points; its 95 % interval allows for both seeds and questions, and needs two \
         seeds. Agreement is the product of the correct answer's and the correct rationale's attention. \
         Evidence, where the data names it, is how often the correct answer attends most to the object in question.";
 
@@ -54,7 +54,7 @@ impl Report {
     /// Evaluates runs on one split. Those that differ only in their seed share a row. The
     /// baseline is the first run without alignment, or else the first.
     pub fn of_runs<B: Backend>(runs: &[Run], source: &Source, device: &B::Device) -> Result<Self> {
-        let split = source.read()?;
+        let split = source.read_labelled()?.split;
         let mut rows: Vec<(&Run, Trials)> = Vec::new();
         for run in runs {
             let evaluation = run.load::<B>(device).and_then(|trained| trained.judge(source));
@@ -80,7 +80,11 @@ impl Report {
                 Rc::new(trials),
             )
         });
-        let comparison = Comparison { title: "Scores".into(), rows: rows.collect() };
+        let comparison = Comparison {
+            title: "Scores".into(),
+            baselines: vec![0; names.len()],
+            rows: rows.collect(),
+        };
         Ok(Self::new("Visual Commonsense Reasoning runs".into(), split, vec![comparison], 0))
     }
 
@@ -148,6 +152,9 @@ impl Report {
         let mut scope = format!("{} questions of the {name} split.", records.len());
         if records[0].evidence.is_some() {
             scope += " Generated scenes: these are not VCR results.";
+        }
+        if self.split.left_out() > 0 {
+            scope += &format!(" Invalid questions, which are left out: {}.", self.split.left_out());
         }
         if self.failed_runs > 0 {
             scope += &format!(" Failed runs, which are left out: {}.", self.failed_runs);

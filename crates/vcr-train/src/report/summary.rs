@@ -42,14 +42,20 @@ impl Comparison {
                 Some((*key, Spread::of(trials.runs.iter().filter_map(|run| read(&run.scores)))?))
             };
             let difference = |task: usize| {
-                Some((MEASURES[task].0, Difference::paired(&gains(trials, &self.rows[0].1, task))?))
+                Some((
+                    MEASURES[task].0,
+                    Difference::paired(&gains(trials, &self.rows[self.baselines[row]].1, task))?,
+                ))
             };
             Summary {
                 table: &self.title,
                 variant: name,
                 seeds: trials.runs.len(),
                 scores: MEASURES.iter().filter_map(spread).collect(),
-                differences: (0..3).filter(|_| row > 0).filter_map(difference).collect(),
+                differences: (0..3)
+                    .filter(|_| row != self.baselines[row])
+                    .filter_map(difference)
+                    .collect(),
             }
         })
     }

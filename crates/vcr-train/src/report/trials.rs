@@ -7,10 +7,12 @@ use anyhow::Result;
 
 use crate::{Evaluation, Judged, Run, Scores, Settings};
 
-/// One table. Its first row is the baseline.
+/// One table.
 pub struct Comparison {
     pub title: String,
     pub rows: Vec<(String, Rc<Trials>)>,
+    /// The row that each is compared with, which for a baseline is its own.
+    pub baselines: Vec<usize>,
 }
 
 /// The runs of one set of settings, over seeds.

@@ -22,7 +22,7 @@ struct Note {
 
 pub struct Checkpoint {
     pub tensors: Tensors,
-    /// Whatever else resuming needs; null in a file of weights alone.
+    /// Whatever else loading or resuming needs; null in a file of weights alone.
     pub state: serde_json::Value,
 }
 

@@ -12,8 +12,11 @@ use crate::Settings;
 use crate::settings::ScheduleKind;
 
 /// Settings that a resumed run may change: its length, and how it fits the machine.
-const FREE_ON_RESUME: [&str; 6] = [
+const FREE_ON_RESUME: [&str; 9] = [
     "train.epochs",
+    "train.steps",
+    "train.checkpoint_steps",
+    "train.checkpoint_minutes",
     "train.patience",
     "train.micro_batch",
     "train.micro_tokens",
@@ -44,11 +47,15 @@ pub fn check_claim(folder: &Path, settings: &Settings, resume: bool) -> Result<(
         resume,
         "{shown} already holds a run; add --resume to continue it, or name a new folder"
     );
-    let changes: Vec<_> =
-        (Settings::read(&folder.join(CONFIG))?.differences(settings)?.into_iter())
-            .filter(|(key, ..)| !FREE_ON_RESUME.contains(&key.as_str()))
-            .map(|(key, was, now)| format!("`{key}` was {was} and is now {now}"))
-            .collect();
+    check_settings(folder, &Settings::read(&folder.join(CONFIG))?, settings)
+}
+
+pub(super) fn check_settings(folder: &Path, earlier: &Settings, now: &Settings) -> Result<()> {
+    let shown = folder.display();
+    let changes: Vec<_> = (earlier.differences(now)?.into_iter())
+        .filter(|(key, ..)| !FREE_ON_RESUME.contains(&key.as_str()))
+        .map(|(key, was, now)| format!("`{key}` was {was} and is now {now}"))
+        .collect();
     ensure!(
         changes.is_empty(),
         "cannot resume {shown}: {}; restore that, or name a new folder",
@@ -73,16 +80,17 @@ impl Claim {
             anyhow::bail!("another process is training {shown}; wait for it, or name a new folder");
         }
         check_claim(folder, &settings, resume)?;
+        vcr_data::files::remove_partial(folder)?;
         if folder.join(LATEST).exists() {
             let earlier = Run::open(folder)?;
             check_inputs(&earlier.inputs, &inputs)
                 .with_context(|| format!("cannot resume {shown}"))?;
             if settings.schedule.kind == ScheduleKind::Linear
-                && earlier.settings.train.epochs != settings.train.epochs
+                && (earlier.settings.train.epochs, earlier.settings.train.steps)
+                    != (settings.train.epochs, settings.train.steps)
             {
                 eprintln!(
-                    "warning: the learning rate now falls to 0 at epoch {}, so it jumps here",
-                    settings.train.epochs
+                    "warning: the learning rate now falls to 0 at another step, so it jumps here"
                 );
             }
         }

@@ -2,26 +2,28 @@
 
 mod checkpoint;
 mod claim;
+mod identity;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
+use vcr_data::Vocabulary;
 use vcr_data::batch::InputShape;
 use vcr_data::files::write_atomically;
-use vcr_data::{Split, Vocabulary};
 
-use crate::features::EncoderId;
+use crate::features::{CheckedSplit, EncoderId};
 use crate::{Scores, Settings};
 pub(crate) use checkpoint::{Checkpoint, Tensors};
 pub(crate) use claim::{Claim, check_claim};
+pub(crate) use identity::Identity;
 
 pub(crate) const CONFIG: &str = "config.toml";
 const INPUTS: &str = "inputs.json";
 const TOKENIZER: &str = "tokenizer.json";
 const METRICS: &str = "metrics.jsonl";
 const BEST: &str = "best.safetensors";
-const LATEST: &str = "latest.safetensors";
+pub(crate) const LATEST: &str = "latest.safetensors";
 
 /// A run folder. It can be moved, and evaluated on any backend.
 #[derive(Clone, Debug)]
@@ -56,16 +58,22 @@ pub struct Source {
     pub split: String,
     /// Where feature stores are found, or written if they are missing.
     pub features: PathBuf,
+    /// Whether scores leave out the invalid questions. A leaderboard file never does.
+    pub skip_invalid: bool,
 }
 
 impl Source {
-    pub(crate) fn read(&self) -> Result<Split> {
+    pub(crate) fn read_labelled(&self) -> Result<CheckedSplit> {
+        CheckedSplit::read_labelled(self.data()?, &self.split, &self.features, self.skip_invalid)
+    }
+
+    pub(crate) fn data(&self) -> Result<&Path> {
         ensure!(
             self.data.is_dir(),
             "there is no dataset at {}; say where it is with --data",
             self.data.display()
         );
-        Ok(Split::read(&self.data, &self.split)?)
+        Ok(&self.data)
     }
 }
 
@@ -101,6 +109,7 @@ impl Run {
             data: self.inputs.data.clone(),
             split: split.into(),
             features: self.inputs.features.clone(),
+            skip_invalid: self.settings.train.skip_invalid,
         }
     }
 
@@ -143,7 +152,7 @@ impl Run {
         Ok(write_atomically(&path, |file| {
             earlier
                 .lines()
-                .take(epoch - 1)
+                .take(epoch.saturating_sub(1))
                 .chain([&*line])
                 .try_for_each(|line| writeln!(file, "{line}"))
         })?)

@@ -1,35 +1,17 @@
 //! From a preset, a file and overrides to settings.
 
+use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use toml::{Table, Value};
 
-use super::{FORMAT_VERSION, ObjectSettings, Settings, TextInput};
+use super::{FORMAT_VERSION, ObjectSettings, Pooling, Settings, TextInput};
 
-const PRESETS: [(&str, &str); 4] = [
-    ("scenes-vanilla", include_str!("../../presets/scenes-vanilla.toml")),
-    ("scenes-uniter", include_str!("../../presets/scenes-uniter.toml")),
-    ("vanilla", include_str!("../../presets/vanilla.toml")),
-    ("uniter", include_str!("../../presets/uniter.toml")),
-];
-
-/// The names that [`Settings::preset`] knows.
-pub fn preset_names() -> Vec<&'static str> {
-    PRESETS.map(|preset| preset.0).to_vec()
-}
+/// The longest settings or study file.
+const MAX_FILE_BYTES: u64 = 1 << 20;
 
 impl Settings {
-    /// A built-in preset.
-    pub fn preset(name: &str) -> Result<Self> {
-        let (_, text) = (PRESETS.iter().find(|preset| preset.0 == name)).with_context(|| {
-            format!("unknown preset `{name}`; choose from {}", preset_names().join(", "))
-        })?;
-        Ok(toml::from_str(&format!(
-            "format_version = {FORMAT_VERSION}\npreset = \"{name}\"\n{text}"
-        ))?)
-    }
-
     /// `scenes-vanilla` for generated scenes, and `vanilla` for any other dataset.
     pub fn default_for(data: &Path) -> Result<Self> {
         let is_generated =
@@ -41,8 +23,8 @@ impl Settings {
     /// `config.toml` is such a file.
     pub fn read(path: &Path) -> Result<Self> {
         let read = || {
-            let mut table: Table = std::fs::read_to_string(path)?.parse()?;
-            if let Some(version) = table.remove("format_version") {
+            let mut table: Table = read_toml(path)?;
+            if let Some(version) = table.remove("format_version").map(whole_if_possible) {
                 ensure!(
                     version.is_integer(),
                     "`format_version` must be a whole number, without quotes"
@@ -83,9 +65,7 @@ impl Settings {
             "setting `model.kind` comes with the preset; choose a preset of that model"
         );
         *slot = match (&slot, value) {
-            (Value::Integer(_), Value::Float(number)) if number as i64 as f64 == number => {
-                (number as i64).into()
-            }
+            (Value::Integer(_) | Value::Array(_), value) => whole_if_possible(value),
             (_, value) => value,
         };
         table
@@ -93,15 +73,36 @@ impl Settings {
             .map_err(|error: toml::de::Error| anyhow!("setting `{key}`: {}", error.message()))
     }
 
-    /// A run must find a local encoder again from any working directory.
-    pub(crate) fn with_absolute_folders(mut self) -> Result<Self> {
-        let Self { objects, text, .. } = &mut self;
+    /// Starts from a checkpoint of the original implementation. A VL-BERT then takes its region
+    /// features from the CNN in that file, unless another encoder than the preset's was chosen.
+    pub fn with_init(mut self, file: &Path) -> Result<Self> {
+        self.train.init = file.to_str().context("the checkpoint's path is not UTF-8")?.into();
+        let is_presets = self.objects.encoder == Self::preset(&self.preset)?.objects.encoder;
+        if is_presets && self.objects.pooling == Pooling::Mask {
+            self.objects.encoder = self.train.init.clone();
+        }
+        Ok(self)
+    }
+
+    /// A run must find its local files again from any working directory.
+    pub(crate) fn with_absolute_paths(mut self) -> Result<Self> {
+        let Self { objects, text, train, .. } = &mut self;
         let resnet = (objects.encoder != ObjectSettings::PIXELS).then_some(&mut objects.encoder);
         let bert = (text.input != TextInput::Learnt).then_some(&mut text.model);
-        for name in resnet.into_iter().chain(bert).filter(|name| Path::new(name).is_dir()) {
+        let names = resnet.into_iter().chain(bert).chain([&mut train.init]);
+        for name in names.filter(|name| Path::new(name).exists()) {
             *name = std::path::absolute(&name)?.display().to_string();
         }
         Ok(self)
+    }
+
+    /// Without the paths, and without the settings that decide nothing about the weights.
+    pub(crate) fn apart_from_the_machine(mut self) -> Self {
+        let Self { objects, text, train, .. } = &mut self;
+        (objects.encoder, text.model, train.init) = Default::default();
+        (train.checkpoint_steps, train.checkpoint_minutes) = Default::default();
+        (train.epochs, train.steps, train.patience) = Default::default();
+        self
     }
 
     /// Each setting that differs, with its value here and in `other`.
@@ -113,6 +114,27 @@ impl Settings {
         });
         Ok(differing.collect())
     }
+}
+
+/// pandas and spreadsheets write 3 as 3.0.
+pub(crate) fn whole_if_possible(value: Value) -> Value {
+    match value {
+        Value::Float(number) if number as i64 as f64 == number => (number as i64).into(),
+        Value::Array(values) => {
+            values.into_iter().map(whole_if_possible).collect::<Vec<_>>().into()
+        }
+        value => value,
+    }
+}
+
+pub(crate) fn read_toml<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(
+        bytes.len() as u64 <= MAX_FILE_BYTES,
+        "is longer than {MAX_FILE_BYTES} bytes; is this the right file?"
+    );
+    Ok(toml::from_str(str::from_utf8(&bytes).context("is not UTF-8; save it as UTF-8")?)?)
 }
 
 /// Every value with its dotted key.
@@ -140,6 +162,7 @@ fn suggestion(table: Table, section: &str, name: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+    use super::super::preset_names;
     use super::*;
 
     #[test]

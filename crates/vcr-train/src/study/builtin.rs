@@ -7,19 +7,35 @@ use vcr_models::ModelConfig;
 use super::design::{Design, Variant};
 use crate::Settings;
 
-pub const NAMES: [&str; 4] = ["alignment", "reattention", "lambda", "paper"];
+pub const NAMES: [&str; 5] = ["alignment", "reattention", "lambda", "backbones", "paper"];
 const LAMBDAS: [f64; 4] = [0.1, 0.2, 0.4, 1.0];
+/// What the presets of a family begin with, if not with nothing.
+const FAMILIES: [&str; 2] = ["scenes-", "paper-"];
+/// Each backbone with attention, and its preset in any family.
+const BACKBONES: [(&str, &str); 5] = [
+    ("vanilla", "vanilla"),
+    ("R2C", "r2c"),
+    ("UNITER", "uniter"),
+    ("VILLA", "villa"),
+    ("VL-BERT", "vl-bert"),
+];
 
-/// The study `name` on `preset`; for `paper`, on both presets of its family.
+/// The study `name` on `preset`; for `backbones` and `paper`, on the presets of its family.
 pub fn design(name: &str, preset: &str) -> Result<Design> {
-    let (studies, presets) = match (name, preset.starts_with("scenes-")) {
-        ("paper", true) => (&NAMES[..3], &["scenes-vanilla", "scenes-uniter"][..]),
-        ("paper", false) => (&NAMES[..3], &["vanilla", "uniter"][..]),
-        _ => (&[name][..], &[preset][..]),
-    };
+    let family = FAMILIES.into_iter().find(|family| preset.starts_with(family)).unwrap_or_default();
     let mut variants = Vec::new();
-    for &preset in presets {
-        let has_reattention = matches!(Settings::preset(preset)?.model, ModelConfig::Vanilla(_));
+    if ["backbones", "paper"].contains(&name) {
+        variants = backbones(family);
+    }
+    let (studies, presets) = match name {
+        "backbones" => (&[][..], Vec::new()),
+        "paper" => {
+            (&NAMES[..3], ["vanilla", "uniter"].map(|model| format!("{family}{model}")).into())
+        }
+        _ => (&[name][..], vec![preset.to_owned()]),
+    };
+    for preset in presets {
+        let has_reattention = matches!(Settings::preset(&preset)?.model, ModelConfig::Vanilla(_));
         for &study in studies {
             if name == "paper" && study == "reattention" && !has_reattention {
                 continue;
@@ -28,12 +44,32 @@ pub fn design(name: &str, preset: &str) -> Result<Design> {
             variants.extend(rows.into_iter().map(|(name, key, value)| Variant {
                 name,
                 table: Some(format!("{title}, {preset}")),
-                preset: Some(preset.into()),
+                preset: Some(preset.clone()),
+                baseline: None,
                 set: [(key.into(), value)].into_iter().collect(),
             }));
         }
     }
     Ok(Design { variants, ..Design::default() })
+}
+
+/// The main table: TAB-VCR, which the vanilla model is set against, and then each backbone without
+/// and with its preset's alignment.
+fn backbones(family: &str) -> Vec<Variant> {
+    let row = |name: &str, preset: &str, baseline: &str| Variant {
+        name: name.into(),
+        table: Some("Backbones".into()),
+        preset: Some(format!("{family}{preset}")),
+        baseline: Some(baseline.into()),
+        set: Default::default(),
+    };
+    let mut rows = vec![row("TAB-VCR", "tab-vcr", "TAB-VCR")];
+    for (name, preset) in BACKBONES {
+        let mut unaligned = row(name, preset, if name == "vanilla" { "TAB-VCR" } else { name });
+        unaligned.set.insert("align.similarity".into(), "none".into());
+        rows.extend([unaligned, row(&format!("{name} + GIST"), preset, name)]);
+    }
+    rows
 }
 
 /// A title, and for each row its name and the one setting that it changes.

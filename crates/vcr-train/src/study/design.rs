@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use toml::{Table, Value};
 
-use crate::settings::leaves;
+use crate::settings::{leaves, read_toml, whole_if_possible};
 
 /// More variants or seeds than this are surely a mistake.
 pub const MAX_COUNT: usize = 1000;
@@ -29,6 +29,8 @@ pub struct Variant {
     /// Variants with the same title share a table, whose first is the baseline.
     pub table: Option<String>,
     pub preset: Option<String>,
+    /// The variant of its table to compare it with, in place of the first: an earlier one, or itself.
+    pub baseline: Option<String>,
     #[serde(default)]
     pub set: Table,
 }
@@ -36,7 +38,7 @@ pub struct Variant {
 impl Design {
     pub fn read(path: &Path) -> Result<Self> {
         let read = || {
-            let design: Self = toml::from_str(&std::fs::read_to_string(path)?)?;
+            let design: Self = read_toml(path)?;
             design.seeds().and(design.all_variants()).map(|_| design)
         };
         read().with_context(|| path.display().to_string())
@@ -44,7 +46,7 @@ impl Design {
 
     pub fn seeds(&self) -> Result<Vec<u32>> {
         let whole = |value: &Value| u32::try_from(value.as_integer()?).ok();
-        let seeds = match &self.seeds {
+        let seeds = match &self.seeds.clone().map(whole_if_possible) {
             None => Some(vec![0, 1, 2]),
             Some(Value::Array(list)) => list.iter().map(whole).collect(),
             Some(count) => whole(count).map(|count| (0..count).take(MAX_COUNT + 1).collect()),

@@ -15,7 +15,7 @@ use vcr_data::{Part, Split};
 
 use crate::features::CheckedSplit;
 use crate::report::{Comparison, RESULT_FILES, Report, Trials};
-use crate::{Evaluation, Run, Settings, Source, Training};
+use crate::{Evaluation, Interrupted, Run, Settings, Source, Training};
 use design::Design;
 use plan::{Config, Plan};
 
@@ -46,7 +46,7 @@ pub struct Findings {
 }
 
 impl Study {
-    /// `name` is `alignment`, `reattention`, `lambda`, `paper`, or the path of a TOML file.
+    /// `name` is `alignment`, `reattention`, `lambda`, `backbones`, `paper`, or the path of a TOML file.
     pub fn new(name: impl Into<String>, data: impl Into<PathBuf>, out: impl Into<PathBuf>) -> Self {
         let (preset, seeds, overrides, split) = Default::default();
         let (name, data, out) = (name.into(), data.into(), out.into());
@@ -98,7 +98,14 @@ impl Study {
         let (title, plan) = self.plan()?;
         eprintln!("{}", plan.describe());
         self.claim_folder()?;
-        let (split, fingerprint) = self.check_data()?;
+        let skip_invalid = plan.configs.iter().all(|config| config.settings.train.skip_invalid);
+        let (split, fingerprint) = self.check_data(skip_invalid)?;
+        let source = Source {
+            data: self.data.clone(),
+            features: self.features.clone(),
+            split: split.name().into(),
+            skip_invalid,
+        };
         let verdicts = format!("verdicts-{}-{fingerprint}.jsonl", split.name());
         let job =
             |(config, seed): (usize, u32)| Job::new(&self, &plan.configs[config], seed, &verdicts);
@@ -114,9 +121,11 @@ impl Study {
         let mut failed = Vec::new();
         for (index, job) in to_do.iter().enumerate() {
             eprintln!("\nrun {} of {}: {}", index + 1, to_do.len(), job.folder.display());
-            let attempt =
-                catch_unwind(AssertUnwindSafe(|| job.run::<B>(&self, split.name(), device)));
+            let attempt = catch_unwind(AssertUnwindSafe(|| job.run::<B>(&source, device)));
             if let Err(error) = attempt.unwrap_or_else(|_| Err(anyhow!("it crashed; see above"))) {
+                if error.is::<Interrupted>() {
+                    return Err(error);
+                }
                 eprintln!("this run failed, and the study goes on: {error:#}");
                 failed.push((job.folder.clone(), format!("{error:#}")));
             }
@@ -137,6 +146,7 @@ impl Study {
         let trials: Vec<_> = trials.into_iter().map(Rc::new).collect();
         let comparisons = plan.tables.into_iter().map(|table| Comparison {
             title: table.title,
+            baselines: table.baselines,
             rows: table
                 .rows
                 .into_iter()
@@ -177,18 +187,18 @@ impl Study {
     }
 
     /// Returns the split to report on, and a digest of all that the scores depend on.
-    fn check_data(&self) -> Result<(Split, String)> {
-        let has_labelled_test =
-            || Split::read(&self.data, "test").is_ok_and(|test| test.labels().is_ok());
+    fn check_data(&self, skip_invalid: bool) -> Result<(Split, String)> {
+        let has_labelled_test = || {
+            Split::read_leniently(&self.data, "test").is_ok_and(|(test, _)| test.labels().is_ok())
+        };
         let reported = self
             .split
             .as_deref()
             .unwrap_or_else(|| if has_labelled_test() { "test" } else { "val" });
         let mut digest = Fingerprint::default();
         let mut check = |name| {
-            let split = Split::read(&self.data, name)?;
-            split.labels()?;
-            let checked = CheckedSplit::new(split, &self.features)?;
+            let checked =
+                CheckedSplit::read_labelled(&self.data, name, &self.features, skip_invalid)?;
             digest.add(checked.fingerprint());
             anyhow::Ok(checked.split)
         };
@@ -220,19 +230,10 @@ impl Job {
             && Run::open(&self.folder).is_ok_and(|run| *run.settings() == self.settings)
     }
 
-    fn run<B: AutodiffBackend>(
-        &self,
-        study: &Study,
-        split: &str,
-        device: &B::Device,
-    ) -> Result<()> {
-        let training = Training::<B>::new(&study.data, &self.folder, self.settings.clone(), device);
-        let run = training.with_features(&study.features).with_resume(true).run()?;
-        let source = Source {
-            data: study.data.clone(),
-            features: study.features.clone(),
-            split: split.into(),
-        };
-        run.load::<B::InnerBackend>(device)?.judge(&source)?.write(&self.verdicts)
+    fn run<B: AutodiffBackend>(&self, source: &Source, device: &B::Device) -> Result<()> {
+        let training =
+            Training::<B>::new(&source.data, &self.folder, self.settings.clone(), device);
+        let run = training.with_features(&source.features).with_resume(true).run()?;
+        run.load::<B::InnerBackend>(device)?.judge(source)?.write(&self.verdicts)
     }
 }

@@ -25,6 +25,7 @@ pub struct PlannedTable {
     pub title: String,
     /// Each variant's name, and its place among the configs.
     pub rows: Vec<(String, usize)>,
+    pub baselines: Vec<usize>,
 }
 
 impl Plan {
@@ -52,10 +53,22 @@ impl Plan {
             let row = (variant.name, known.unwrap_or(plan.configs.len()));
             plan.configs.extend(known.is_none().then_some(config));
             let title = variant.table.unwrap_or(title.into());
-            match plan.tables.iter_mut().find(|table| table.title == title) {
-                Some(table) => table.rows.push(row),
-                None => plan.tables.push(PlannedTable { title, rows: vec![row] }),
-            }
+            let place =
+                plan.tables.iter().position(|table| table.title == title).unwrap_or_else(|| {
+                    plan.tables.push(PlannedTable {
+                        title,
+                        rows: Vec::new(),
+                        baselines: Vec::new(),
+                    });
+                    plan.tables.len() - 1
+                });
+            let PlannedTable { rows, baselines, .. } = &mut plan.tables[place];
+            rows.push(row);
+            baselines.push(variant.baseline.map_or(Ok(0), |name| {
+                rows.iter().position(|row| row.0 == name).with_context(|| {
+                    format!("the `baseline` {name:?} must be an earlier variant of the same table")
+                })
+            })?);
         }
         Ok(plan)
     }
@@ -70,7 +83,7 @@ impl Plan {
     pub fn describe(&self) -> String {
         let mut lines =
             vec![format!("plan: {} runs, with seeds {:?}", self.runs().count(), self.seeds)];
-        for PlannedTable { title, rows } in &self.tables {
+        for PlannedTable { title, rows, .. } in &self.tables {
             lines.push(format!("  {title}"));
             lines.extend(rows.iter().map(|(name, config)| {
                 format!("    {name:16} runs/{}", self.configs[*config].folder)
@@ -98,7 +111,7 @@ impl Config {
         let shared = overrides
             .iter()
             .try_fold(shared, |settings, (key, value)| settings.with(key, value))?;
-        let settings = apply(shared, &variant.set)?.with_absolute_folders()?;
+        let settings = apply(shared, &variant.set)?.with_absolute_paths()?;
         settings.validate()?;
         ensure!(
             settings.train.seed == base.train.seed,

@@ -1,15 +1,14 @@
 //! The training loop.
 
-use std::collections::BTreeMap;
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use burn::module::AutodiffModule;
 use burn::tensor::backend::AutodiffBackend;
 use rand::SeedableRng;
 use rand::rngs::ChaCha8Rng;
 use rand::seq::SliceRandom;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use vcr_models::Backbone;
 
 use super::ledger::Ledger;
@@ -18,18 +17,21 @@ use super::state::State;
 use super::{Learner, Pace, derived_seed};
 use crate::ahead::ahead;
 use crate::inference::Questions;
+use crate::interrupt::{self, Deferral, Interrupted};
 use crate::progress::Progress;
-use crate::run::Checkpoint;
 use crate::{Run, Scores};
 
 pub struct Trainer<'a, B: AutodiffBackend, M> {
-    run: &'a Run,
-    learner: Learner<B, M>,
-    state: State,
+    pub(super) run: &'a Run,
+    pub(super) learner: Learner<B, M>,
+    pub(super) state: State,
+    ledger: Ledger<B::InnerBackend>,
+    /// When the state's clock was last brought up to date.
+    clocked: Instant,
 }
 
 /// A line of `metrics.jsonl`.
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct Metrics {
     epoch: usize,
     step: usize,
@@ -37,15 +39,9 @@ struct Metrics {
     learning_rate: f64,
     lambda: f64,
     skipped_steps: usize,
-    train: Tally,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    train: Option<Tally>,
     val: Scores,
-}
-
-/// The note in the latest checkpoint.
-#[derive(Serialize, Deserialize)]
-struct Saved {
-    run: State,
-    updates: BTreeMap<String, usize>,
 }
 
 impl<'a, B: AutodiffBackend, M> Trainer<'a, B, M>
@@ -53,18 +49,30 @@ where
     M: Backbone<B> + AutodiffModule<B, InnerModule: Backbone<B::InnerBackend>>,
 {
     pub fn new(run: &'a Run, learner: Learner<B, M>) -> Self {
-        Self { run, learner, state: State::default() }
+        let (state, ledger) = Default::default();
+        Self { run, learner, state, ledger, clocked: Instant::now() }
+    }
+
+    /// Scores the initial weights and keeps them as the best, unless some have been trained.
+    pub fn keep_untrained(self, val: &Questions) -> Result<()> {
+        if !self.run.latest().exists() {
+            self.run
+                .record_epoch(0, &Metrics { val: self.validate(val)?, ..Metrics::default() })?;
+            self.save_if_best()?;
+        }
+        Ok(())
     }
 
     pub fn fit(mut self, train: &Questions, val: &Questions) -> Result<()> {
         let settings = self.run.settings();
-        let is_unfinished =
-            |state: &State| state.epoch < settings.train.epochs && !state.has_stalled(settings);
         if self.run.latest().exists() {
             self.restore()?;
-            eprintln!("resuming after epoch {}", self.state.epoch);
+            match (self.state.epoch, self.state.current.steps) {
+                (epoch, 0) => eprintln!("resuming after epoch {epoch}"),
+                (epoch, steps) => eprintln!("resuming after step {steps} of epoch {}", epoch + 1),
+            }
         }
-        if is_unfinished(&self.state) {
+        if !self.state.is_finished(settings) {
             // If memory is going to run out, let it be now and not after hours.
             let longest = train.grouping.worst_case(settings.train.batch);
             eprintln!(
@@ -74,111 +82,112 @@ where
             let pace = Pace { lambda: settings.align.lambda, ..Pace::default() };
             self.learner.rehearse(train.host_batch(&longest)?, pace)?;
         }
-        while is_unfinished(&self.state) {
-            let metrics = self.epoch(train, val)?;
-            self.run.record_epoch(metrics.epoch, &metrics)?;
-            self.save()?;
-            report(&metrics, settings.train.epochs);
+        let deferral = Deferral::begin();
+        self.clocked = Instant::now();
+        while !self.state.is_finished(settings) {
+            interrupt::check()?;
+            let scores = self.take_steps(train).and_then(|()| self.validate(val));
+            if scores.as_ref().is_err_and(anyhow::Error::is::<Interrupted>) {
+                self.checkpoint()?;
+            }
+            self.end_epoch(scores?)?;
         }
-        if self.state.epoch < settings.train.epochs {
+        drop(deferral);
+        if self.state.has_stalled(settings) && self.state.epoch < settings.train.epochs {
             eprintln!(
                 "stopped early: no better validation score since epoch {}",
                 self.state.best_epoch
             );
         }
-        Ok(())
+        Ok(interrupt::check()?)
     }
 
-    fn epoch(&mut self, train: &Questions, val: &Questions) -> Result<Metrics> {
-        let (settings, started) = (self.run.settings(), Instant::now());
+    /// Takes the steps that the current epoch has left.
+    fn take_steps(&mut self, train: &Questions) -> Result<()> {
+        let settings = self.run.settings();
+        let seed = |purpose, index| derived_seed(settings.train.seed, purpose, index);
         let mut order: Vec<_> = (0..train.examples.split().records().len()).collect();
-        order.shuffle(&mut ChaCha8Rng::seed_from_u64(derived_seed(
-            settings.train.seed,
-            "order",
-            self.state.epoch,
-        )));
-        let updates: Vec<_> = (order.chunks(settings.train.batch))
+        order.shuffle(&mut ChaCha8Rng::seed_from_u64(seed("order", self.state.epoch)));
+        let per_epoch = order.len().div_ceil(settings.train.batch);
+        let updates: Vec<_> = (order.chunks(settings.train.batch).skip(self.state.current.steps))
+            .take(self.state.steps_left(settings))
             .map(|questions| train.grouping.micro_batches(questions, self.learner.replicas()))
             .collect();
+        let size = |groups: &Vec<Vec<usize>>| groups.iter().map(Vec::len).sum();
         let label = format!("epoch {}/{}", self.state.epoch + 1, settings.train.epochs);
-        let progress = Progress::new(label, order.len(), "questions");
+        let progress = Progress::new(label, updates.iter().map(size).sum(), "questions");
 
-        let mut ledger = Ledger::new(updates.len(), self.state.skipped_in_a_row);
-        let mut pace = Pace::default();
-        ahead::<B, _, _, _>(
-            &updates,
-            |groups| train.host_batches(groups),
-            |batches| {
-                for (batches, questions) in batches.zip(order.chunks(settings.train.batch)) {
-                    pace = Pace {
-                        learning_rate: self.state.learning_rate(settings, updates.len()),
-                        lambda: self.state.lambda(settings, updates.len()),
-                        dropout_seed: derived_seed(settings.train.seed, "dropout", self.state.step),
-                    };
-                    ledger.enter(self.learner.step(batches?, pace)?, questions.len())?;
-                    self.state.step += 1;
-                    progress.advance(questions.len());
+        let load = |groups: &Vec<_>| train.host_batches(groups);
+        ahead::<B, _, _, _>(&updates, load, |batches| {
+            for (batches, groups) in batches.zip(&updates) {
+                let pace = Pace {
+                    learning_rate: self.state.learning_rate(settings, per_epoch),
+                    lambda: self.state.lambda(settings, per_epoch),
+                    dropout_seed: seed("dropout", self.state.step),
+                };
+                let terms = self.learner.step(batches?, pace)?;
+                self.state.count_step(pace);
+                self.ledger.enter(terms, size(groups), &mut self.state)?;
+                progress.advance(size(groups));
+                interrupt::check()?;
+                if self.is_checkpoint_due() {
+                    self.checkpoint()?;
                 }
-                anyhow::Ok(())
-            },
-        )?;
-        let train = ledger.tally()?;
-        drop(progress);
-
-        let val = val.evaluate(&self.learner.networks.valid(), self.learner.device())?.scores;
-        self.state.skipped_in_a_row = ledger.skipped_in_a_row;
-        self.state.end_epoch(&val, &settings.schedule);
-        Ok(Metrics {
-            epoch: self.state.epoch,
-            step: self.state.step,
-            seconds: started.elapsed().as_secs_f64(),
-            learning_rate: pace.learning_rate,
-            lambda: pace.lambda,
-            skipped_steps: ledger.skipped,
-            train,
-            val,
-        })
+            }
+            anyhow::Ok(())
+        })?;
+        self.ledger.close(&mut self.state)
     }
 
-    /// One file holds all that resuming needs, so a kill can never leave it inconsistent.
-    fn save(&self) -> Result<()> {
-        let mut tensors = self.learner.networks.weights()?;
-        let saved =
-            Saved { updates: self.learner.optimizer.store(&mut tensors), run: self.state.clone() };
-        Checkpoint { tensors, state: serde_json::to_value(saved)? }.write(&self.run.latest())?;
-        self.save_if_best()
+    fn is_checkpoint_due(&self) -> bool {
+        let train = &self.run.settings().train;
+        let minutes = self.clocked.elapsed().as_secs_f64() / 60.0;
+        (train.checkpoint_steps > 0 && self.state.step.is_multiple_of(train.checkpoint_steps))
+            || (train.checkpoint_minutes > 0.0 && minutes >= train.checkpoint_minutes)
     }
 
-    fn save_if_best(&self) -> Result<()> {
-        if self.state.best_epoch == self.state.epoch {
-            Checkpoint { tensors: self.learner.networks.weights()?, state: Default::default() }
-                .write(&self.run.best())?;
-        }
+    /// Saves within an epoch.
+    fn checkpoint(&mut self) -> Result<()> {
+        self.ledger.read(&mut self.state)?;
+        self.state.current.seconds += self.clocked.elapsed().as_secs_f64();
+        self.save()?;
+        self.clocked = Instant::now();
         Ok(())
     }
 
-    fn restore(&mut self) -> Result<()> {
-        Checkpoint::read(&self.run.latest(), |Checkpoint { mut tensors, state }| {
-            let saved: Saved =
-                serde_json::from_value(state).context("it holds no state to resume from")?;
-            self.state = saved.run;
-            let device = self.learner.device().clone();
-            self.learner.optimizer.restore(&mut tensors, saved.updates, &device)?;
-            self.learner.networks.load(tensors)
-        })?;
-        // The last process may have been killed between the two files.
-        self.save_if_best()
+    fn validate(&self, val: &Questions) -> Result<Scores> {
+        Ok(val.evaluate(&self.learner.networks.valid(), self.learner.device())?.scores)
+    }
+
+    fn end_epoch(&mut self, val: Scores) -> Result<()> {
+        let settings = self.run.settings();
+        let ended = self.state.end_epoch(&val, &settings.schedule);
+        let train = Tally::new(ended.sums.map(|sum| sum / ended.questions as f64));
+        let metrics = Metrics {
+            epoch: self.state.epoch,
+            step: self.state.step,
+            seconds: ended.seconds + self.clocked.elapsed().as_secs_f64(),
+            learning_rate: ended.learning_rate,
+            lambda: ended.lambda,
+            skipped_steps: ended.skipped,
+            train: Some(train),
+            val,
+        };
+        self.run.record_epoch(metrics.epoch, &metrics)?;
+        self.save()?;
+        self.clocked = Instant::now();
+        report(&metrics, train.loss, settings.train.epochs);
+        Ok(())
     }
 }
 
-fn report(Metrics { epoch, seconds, skipped_steps, train, val, .. }: &Metrics, epochs: usize) {
+fn report(Metrics { epoch, seconds, skipped_steps, val, .. }: &Metrics, loss: f64, epochs: usize) {
     let [q_a, qa_r, q_ar] = [val.q_a, val.qa_r, val.q_ar].map(|share| 100.0 * share);
     let skipped = match skipped_steps {
         0 => String::new(),
         steps => format!(", {steps} steps skipped for a gradient that was not finite"),
     };
     eprintln!(
-        "epoch {epoch}/{epochs}: loss {:.3}, val Q→A {q_a:.1}, QA→R {qa_r:.1}, Q→AR {q_ar:.1}, {seconds:.1} s{skipped}",
-        train.loss
+        "epoch {epoch}/{epochs}: loss {loss:.3}, val Q→A {q_a:.1}, QA→R {qa_r:.1}, Q→AR {q_ar:.1}, {seconds:.1} s{skipped}"
     );
 }

@@ -16,6 +16,7 @@ use super::replicas::{Replicas, Share};
 use crate::Settings;
 use crate::backend::Host;
 use crate::networks::Networks;
+use crate::settings::AdversarialSettings;
 
 pub struct Learner<B: AutodiffBackend, M> {
     pub networks: Networks<M>,
@@ -23,6 +24,7 @@ pub struct Learner<B: AutodiffBackend, M> {
     objective: Objective<B>,
     replicas: Replicas<B>,
     precision: Precision,
+    adversarial: AdversarialSettings,
 }
 
 /// What changes from step to step.
@@ -47,6 +49,7 @@ impl<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>> Learner<B, M> {
             objective,
             replicas: Replicas::new(devices)?,
             precision: settings.train.precision,
+            adversarial: settings.adversarial.clone(),
         })
     }
 
@@ -74,17 +77,19 @@ impl<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>> Learner<B, M> {
     }
 
     /// Does all of a step but the update, and waits for it.
-    pub fn rehearse(&self, micro_batch: Batch<Host>, pace: Pace) -> Result<()> {
+    pub fn rehearse(&mut self, micro_batch: Batch<Host>, pace: Pace) -> Result<()> {
+        // A forward pass moves batch norm's statistics, which a resumed run would do once more.
+        let weights = self.networks.weights()?;
         let share = self.gradients(vec![micro_batch], pace)?;
         Optimizer::norm(&self.networks.0, &share.gradients).try_into_data()?;
-        Ok(())
+        self.networks.load(weights)
     }
 
     /// The gradient of the mean loss over all questions.
     fn gradients(&self, micro_batches: Vec<Batch<Host>>, pace: Pace) -> Result<Share<B>> {
         let size = |batch: &Batch<Host>| batch.answers.dims()[0] as f64;
         let questions: f64 = micro_batches.iter().map(size).sum();
-        let Self { objective, precision, .. } = self;
+        let (Self { objective, adversarial, .. }, precision) = (self, self.precision);
         let numbered = micro_batches.into_iter().enumerate().collect();
         self.replicas.sum(&self.networks, numbered, |networks, micro_batches, device| {
             let mut accumulator = GradientsAccumulator::new();
@@ -92,17 +97,42 @@ impl<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>> Learner<B, M> {
             for (index, batch) in micro_batches {
                 B::seed(device, derived_seed(pace.dropout_seed, "micro-batch", index));
                 let (share, batch) = (size(&batch) / questions, batch.into_backend(device));
-                let (loss, terms) = Phase::Forward.during(|| {
-                    let predictions = precision.during(|| networks.forward(&batch));
-                    let (loss, terms) = objective.forward(predictions, &batch, pace.lambda)?;
-                    anyhow::Ok((loss * share, terms))
-                })?;
-                let gradients = Phase::Backward.during(|| loss.backward());
-                let gradients = GradientsParams::from_grads(gradients, &networks.0);
-                accumulator.accumulate(&networks.0, gradients);
+                let pass =
+                    Pass { networks, objective, batch, precision, lambda: pace.lambda, share };
+                let mut add = |gradients| accumulator.accumulate(&networks.0, gradients);
+                let terms = match adversarial.steps {
+                    0 => pass.plain(&mut add)?,
+                    _ => pass.adversarial(adversarial, &mut add)?,
+                };
                 tally = tally + terms.inner() * share;
             }
             Ok(Share { gradients: accumulator.grads(), terms: tally })
         })
+    }
+}
+
+/// One micro-batch, and its share of the update.
+pub struct Pass<'a, B: AutodiffBackend, M> {
+    pub networks: &'a Networks<M>,
+    pub objective: &'a Objective<B>,
+    pub batch: Batch<B>,
+    pub precision: Precision,
+    pub lambda: f64,
+    pub share: f64,
+}
+
+impl<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>> Pass<'_, B, M> {
+    /// Hands `add` the gradient, and returns the terms of a [`Tally`].
+    fn plain(&self, add: impl FnOnce(GradientsParams)) -> Result<Tensor<B, 1>> {
+        let (loss, terms) = Phase::Forward.during(|| {
+            let predictions = self.precision.during(|| self.networks.forward(&self.batch));
+            let losses = self.objective.forward(predictions, &self.batch, self.lambda)?;
+            anyhow::Ok((losses.total * self.share, losses.terms))
+        })?;
+        add(GradientsParams::from_grads(
+            Phase::Backward.during(|| loss.backward()),
+            &self.networks.0,
+        ));
+        Ok(terms)
     }
 }

@@ -1,31 +1,35 @@
 //! Joint training of both tasks.
 
+mod adversary;
 mod epochs;
+mod initial;
 mod learner;
 mod ledger;
 mod objective;
 mod optimizer;
 mod phases;
 mod replicas;
+mod saving;
 mod state;
 
 use std::path::PathBuf;
 
 use align_losses::Similarity;
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use burn::module::{AutodiffModule, Module};
 use burn::tensor::backend::AutodiffBackend;
-use vcr_data::Split;
+use vcr_data::Part;
 use vcr_data::batch::InputShape;
 use vcr_data::files::Fingerprint;
-use vcr_models::{Backbone, Model, ModelConfig};
+use vcr_models::Backbone;
 
-use crate::features::{BERT_FILES, CheckedSplit, Encoders, Features, text_encoding, vocabulary};
+use crate::features::{CheckedSplit, Encoders, Features, text_encoding, vocabulary};
 use crate::inference::Questions;
 use crate::networks::Networks;
-use crate::run::{Claim, Inputs, check_claim};
-use crate::{Run, Settings, hub};
+use crate::run::{Claim, Inputs, LATEST, check_claim};
+use crate::{Run, Settings};
 use epochs::Trainer;
+use initial::Initial;
 pub(crate) use learner::{Learner, Pace};
 pub(crate) use objective::Objective;
 
@@ -83,14 +87,9 @@ impl<B: AutodiffBackend> Training<B> {
 
     /// Trains the backbone that the settings describe.
     pub fn run(self) -> Result<Run> {
-        let (Settings { model, text, .. }, device) =
-            (self.settings.clone(), self.devices[0].clone());
-        self.train(false, |shape| match &model {
-            ModelConfig::Uniter(config) if text.pretrained_weights => Ok(Model::Uniter(
-                config.init_from_bert(&hub::locate(&text.model, &BERT_FILES)?, shape, &device)?,
-            )),
-            config => Ok(config.init::<B>(shape, &device)?),
-        })
+        let initial = Initial::new(&self.settings, self.resume && self.out.join(LATEST).exists());
+        let device = self.devices[0].clone();
+        self.train(false, |shape| initial.build::<B>(shape, &device))
     }
 
     /// Trains a backbone of your own, which `build` makes, in place of `[model]`.
@@ -113,49 +112,54 @@ impl<B: AutodiffBackend> Training<B> {
         let device = &devices[0];
         settings.validate()?;
         crate::backend::check_precision::<B>(settings.train.precision, device)?;
-        let settings = settings.with_absolute_folders()?;
+        let settings = settings.with_absolute_paths()?;
         check_claim(&out, &settings, resume)?;
 
-        let (train, val) = (Split::read(&data, "train")?, Split::read(&data, "val")?);
-        train.labels().and(val.labels())?;
+        let read =
+            |name| CheckedSplit::read_labelled(&data, name, &features, settings.train.skip_invalid);
+        // A checkpoint that is only scored needs no training split.
         let (train, val) =
-            (CheckedSplit::new(train, &features)?, CheckedSplit::new(val, &features)?);
-        let (train_fingerprint, val_fingerprint) = (train.fingerprint(), val.fingerprint());
-        let text = text_encoding(&settings, vocabulary(&settings, &train.split)?);
+            ((settings.train.epochs > 0).then(|| read("train")).transpose()?, read("val")?);
+        let first = train.as_ref().unwrap_or(&val);
+        let text = text_encoding(&settings, vocabulary(&settings, &first.split)?);
         let encoders = Encoders::<B::InnerBackend>::load(&settings, device)?;
+        let stores = Features::new(&features, &encoders, &settings);
+        let shape = stores.shape(first, &text)?;
+        ensure!(
+            stores.shape(&val, &text)? == shape,
+            "the imported features of train and val differ in width; import both from the same source"
+        );
+        let inputs = Inputs {
+            data: std::path::absolute(&data)?,
+            features: std::path::absolute(&features)?,
+            train_fingerprint: stores.fingerprint(first)?,
+            val_fingerprint: stores.fingerprint(&val)?,
+            encoders: encoders.ids.clone(),
+            shape,
+            custom_backbone,
+            custom_similarity: similarity.is_some(),
+        };
 
         // The networks come before the features, so that a wrong size is reported at once.
-        let shape = text.input_shape(
-            encoders.regions.1.width(),
-            encoders.words.as_ref().map(|words| words.1.width()),
-        );
         B::seed(device, derived_seed(settings.train.seed, "weights", 0));
         let networks = Networks::build(settings.train.share_networks, || build(&shape))?;
         describe(networks.0.num_params());
-        let custom_similarity = similarity.is_some();
         let objective = Objective::new(&settings.align, similarity);
         let learner = Learner::new(networks, objective, &settings, &devices)?;
 
-        let stores = Features::new(&features, &encoders, &settings);
-        stores.fill(&[&train, &val])?;
+        stores.fill(&train.iter().chain([&val]).collect::<Vec<_>>(), Part::WHOLE)?;
         let questions = |split| {
             anyhow::Ok(Questions::new::<B>(stores.examples(split, text.clone())?, &settings.train))
         };
-        let (train, val) = (questions(train)?, questions(val)?);
-        let inputs = Inputs {
-            data: std::path::absolute(data)?,
-            features: std::path::absolute(&features)?,
-            train_fingerprint,
-            val_fingerprint,
-            encoders: encoders.ids(),
-            shape,
-            custom_backbone,
-            custom_similarity,
-        };
+        let (train, val) = (train.map(questions).transpose()?, questions(val)?);
         drop(encoders);
 
         let claim = Claim::take(&out, settings, inputs, text.vocabulary(), resume)?;
-        Trainer::new(&claim.run, learner).fit(&train, &val)?;
+        let trainer = Trainer::new(&claim.run, learner);
+        match train {
+            Some(train) => trainer.fit(&train, &val)?,
+            None => trainer.keep_untrained(&val)?,
+        }
         Ok(claim.run)
     }
 }

@@ -7,6 +7,7 @@ use align_losses::{
 use anyhow::{Result, bail};
 use burn::nn::loss::{CrossEntropyLossConfig, Reduction};
 use burn::prelude::*;
+use burn::tensor::activation::log_sigmoid;
 use vcr_data::batch::Batch;
 use vcr_models::Prediction;
 
@@ -14,6 +15,15 @@ use crate::settings::{Align, AlignSettings, Criterion};
 
 pub struct Objective<B: Backend> {
     alignment: Option<AlignmentLoss<Box<dyn Similarity<B>>>>,
+}
+
+/// Each is a mean over the batch, `[1]`.
+pub struct Losses<B: Backend> {
+    pub total: Tensor<B, 1>,
+    /// What it holds beside the two tasks' losses.
+    pub others: Vec<Tensor<B, 1>>,
+    /// The terms of a [`Tally`], without gradient.
+    pub terms: Tensor<B, 1>,
 }
 
 /// Means over the questions of an epoch.
@@ -58,26 +68,27 @@ impl<B: Backend> Objective<B> {
         Self { alignment: similarity.map(|similarity| config.init(similarity)) }
     }
 
-    /// Returns the loss `[1]`, and the terms of a [`Tally`] without gradient.
     pub fn forward(
         &self,
         [answers, rationales]: [Prediction<B>; 2],
         batch: &Batch<B>,
         lambda: f64,
-    ) -> Result<(Tensor<B, 1>, Tensor<B, 1>)> {
+    ) -> Result<Losses<B>> {
         let device = answers.scores.device();
         let cross_entropy = CrossEntropyLossConfig::new().init(&device);
         let task = |prediction: &Prediction<B>, labels: &Tensor<B, 1, Int>| {
             let hits =
                 prediction.scores.clone().detach().argmax(1).squeeze_dim(1).equal(labels.clone());
-            (cross_entropy.forward(prediction.scores.clone(), labels.clone()), hits.float().mean())
+            let loss = match prediction.log_odds.clone() {
+                Some(log_odds) => two_class_loss(log_odds, labels.clone()),
+                None => cross_entropy.forward(prediction.scores.clone(), labels.clone()),
+            };
+            (loss, hits.float().mean())
         };
         let (answer_loss, q_a) = task(&answers, &batch.answer_labels);
         let (rationale_loss, qa_r) = task(&rationales, &batch.rationale_labels);
-        let mut loss = answer_loss.clone() + rationale_loss.clone();
-        for auxiliary in [answers.auxiliary_loss, rationales.auxiliary_loss].into_iter().flatten() {
-            loss = loss + auxiliary;
-        }
+        let mut others: Vec<_> =
+            answers.auxiliary_loss.into_iter().chain(rationales.auxiliary_loss).collect();
 
         let align_loss = match (&self.alignment, answers.maps.zip(rationales.maps)) {
             (None, _) => Tensor::zeros([1], &device),
@@ -92,10 +103,22 @@ impl<B: Backend> Objective<B> {
             ),
         };
         // At λ = 0 it is only reported: adding zeros would reorder the gradient's sums.
-        if lambda > 0.0 {
-            loss = loss + align_loss.clone() * lambda;
-        }
-        let terms = [loss.clone(), answer_loss, rationale_loss, align_loss, q_a, qa_r];
-        Ok((loss, Tensor::cat(terms.map(Tensor::detach).to_vec(), 0)))
+        others.extend((lambda > 0.0).then(|| align_loss.clone() * lambda));
+        let total =
+            others.iter().cloned().fold(answer_loss.clone() + rationale_loss.clone(), Tensor::add);
+        let terms = [total.clone(), answer_loss, rationale_loss, align_loss, q_a, qa_r];
+        Ok(Losses { total, others, terms: Tensor::cat(terms.map(Tensor::detach).to_vec(), 0) })
     }
+}
+
+/// The mean cross-entropy of classing each candidate as right or wrong.
+pub fn two_class_loss<B: Backend>(
+    log_odds: Tensor<B, 2>,
+    labels: Tensor<B, 1, Int>,
+) -> Tensor<B, 1> {
+    let shape = log_odds.dims();
+    let choices =
+        Tensor::arange(0..shape[1] as i64, &labels.device()).unsqueeze::<2>().expand(shape);
+    let signs = labels.unsqueeze_dim::<2>(1).expand(shape).equal(choices).float() * 2.0 - 1.0;
+    -log_sigmoid(log_odds * signs).mean()
 }

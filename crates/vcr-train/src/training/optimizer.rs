@@ -1,4 +1,4 @@
-//! Burn's Adam and AdamW, with global-norm clipping and a state that can be stored by name.
+//! Burn's Adam and AdamW, and SGD, with global-norm clipping and a state that can be stored by name.
 
 use std::collections::{BTreeMap, HashMap};
 use std::marker::PhantomData;
@@ -19,7 +19,7 @@ use crate::settings::{OptimizerKind, OptimizerSettings};
 const FIRST_MOMENT: &str = "optimizer.moment_1.";
 const SECOND_MOMENT: &str = "optimizer.moment_2.";
 
-/// A parameter's moments, flattened so that all have one type.
+/// A parameter's moments, flattened so that all have one type. SGD's second is a single 0.
 type Moments<B> = AdaptiveMomentumState<<B as AutodiffBackend>::InnerBackend, 1>;
 
 pub struct Optimizer<B: AutodiffBackend> {
@@ -96,6 +96,14 @@ impl<B: AutodiffBackend> Optimizer<B> {
                 let (values, state) =
                     adamw.step(rate, values, gradient, moments.map(AdamWState::new));
                 (values, state.map(|state| state.momentum))
+            }
+            OptimizerKind::Sgd => {
+                let velocity = old.moment_1.clone() * beta1 + gradient + values.clone() * decay;
+                let kept = velocity.clone().mask_where(is_skipped.clone(), old.moment_1.clone());
+                let unused = Tensor::zeros([1], &values.device());
+                self.moments
+                    .insert(name.clone(), AdaptiveMomentumState::new(old.time + 1, kept, unused));
+                (values - velocity * rate, None)
             }
         };
         let unless_skipped = |new: Tensor<_, 1>, old| new.mask_where(is_skipped.clone(), old);

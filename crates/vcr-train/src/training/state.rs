@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Pace;
+use super::objective::Tally;
 use crate::settings::{ScheduleKind, ScheduleSettings};
 use crate::{Scores, Settings};
 
@@ -16,6 +18,23 @@ pub struct State {
     /// Steps skipped since the last finite gradient.
     pub skipped_in_a_row: usize,
     plateau: Plateau,
+    #[serde(default)]
+    pub current: Epoch,
+}
+
+/// The epoch under way.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Epoch {
+    /// Steps taken in it, skipped ones included.
+    pub steps: usize,
+    pub skipped: usize,
+    /// The questions of the other steps, and their sums of a [`Tally`]'s terms.
+    pub questions: usize,
+    pub sums: [f64; Tally::TERMS],
+    pub seconds: f64,
+    /// Of its last step.
+    pub learning_rate: f64,
+    pub lambda: f64,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -26,8 +45,14 @@ struct Plateau {
 }
 
 impl State {
-    /// Closes an epoch with its validation scores.
-    pub fn end_epoch(&mut self, scores: &Scores, schedule: &ScheduleSettings) {
+    pub fn count_step(&mut self, Pace { learning_rate, lambda, .. }: Pace) {
+        self.step += 1;
+        self.current =
+            Epoch { steps: self.current.steps + 1, learning_rate, lambda, ..self.current };
+    }
+
+    /// Closes the current epoch with its validation scores, and returns it.
+    pub fn end_epoch(&mut self, scores: &Scores, schedule: &ScheduleSettings) -> Epoch {
         self.epoch += 1;
         let score = Some(scores.merit());
         let plateau = &mut self.plateau;
@@ -41,6 +66,22 @@ impl State {
         if plateau.stalled > schedule.patience {
             *plateau = Plateau { cuts: plateau.cuts + 1, stalled: 0, cooling: schedule.cooldown };
         }
+        std::mem::take(&mut self.current)
+    }
+
+    pub fn steps_left(&self, settings: &Settings) -> usize {
+        match settings.train.steps {
+            0 => usize::MAX,
+            most => most.saturating_sub(self.step),
+        }
+    }
+
+    /// An epoch that has begun is always validated.
+    pub fn is_finished(&self, settings: &Settings) -> bool {
+        self.current.steps == 0
+            && (self.epoch >= settings.train.epochs
+                || self.steps_left(settings) == 0
+                || self.has_stalled(settings))
     }
 
     pub fn has_stalled(&self, settings: &Settings) -> bool {
@@ -51,12 +92,15 @@ impl State {
     pub fn learning_rate(&self, settings: &Settings, steps_per_epoch: usize) -> f64 {
         let Settings { schedule, optimizer, train, .. } = settings;
         let (step, per_epoch) = (self.step as f64, steps_per_epoch as f64);
-        let (warmup, total) = (schedule.warmup_epochs * per_epoch, train.epochs as f64 * per_epoch);
+        let warmup = schedule.warmup_epochs * per_epoch + schedule.warmup_steps as f64;
+        let total = (train.epochs as f64 * per_epoch).min(step + self.steps_left(settings) as f64);
+        let passed = schedule.milestones.iter().filter(|&&epoch| epoch <= self.epoch).count();
         let decay = match schedule.kind {
             ScheduleKind::Constant => 1.0,
             ScheduleKind::Plateau => schedule.factor.powi(self.plateau.cuts),
             ScheduleKind::Linear if step < warmup => 1.0,
-            ScheduleKind::Linear => (total - step) / (total - warmup),
+            ScheduleKind::Linear => ((total - step) / (total - warmup).max(1.0)).clamp(0.0, 1.0),
+            ScheduleKind::Milestones => schedule.factor.powi(passed as i32),
         };
         optimizer.learning_rate * ((step + 1.0) / warmup).min(1.0) * decay
     }
@@ -93,6 +137,24 @@ mod tests {
             .unzip();
         assert_eq!(rates, [0.5, 1.0, 1.0, 0.75, 0.5, 0.25]);
         assert_eq!(lambdas, [0.0, 0.25, 0.5, 0.75, 1.0, 1.0]);
+    }
+
+    #[test]
+    fn a_schedule_can_count_in_steps_and_milestones() {
+        let by_steps = settings(&[
+            ("schedule.kind", "linear"),
+            ("schedule.warmup_steps", "2"),
+            ("train.steps", "4"),
+        ]);
+        let rates = [0, 1, 2, 3]
+            .map(|step| State { step, ..Default::default() }.learning_rate(&by_steps, 9));
+        assert_eq!(rates, [0.5, 1.0, 1.0, 0.5]);
+        assert!(State { step: 4, ..Default::default() }.is_finished(&by_steps));
+
+        let cut = settings(&[("schedule.kind", "milestones"), ("schedule.milestones", "[1, 3.0]")]);
+        let rates =
+            [0, 1, 2, 3].map(|epoch| State { epoch, ..Default::default() }.learning_rate(&cut, 9));
+        assert_eq!(rates, [1.0, 0.5, 0.5, 0.25]);
     }
 
     #[test]

@@ -11,7 +11,7 @@ use vcr_models::{Backbone, Model};
 use vcr_train::Settings;
 use vcr_train::backend::Cpu;
 
-use crate::support::{PRESETS, Sandbox, seeded};
+use crate::support::{ALIGNED, PRESETS, Sandbox, seeded};
 
 pub fn alignment_loss<B: Backend>(
     model: &Model<B>,
@@ -34,15 +34,17 @@ fn trains_attention_alone(similarity: impl Similarity<Cpu> + Clone) {
     let batch = examples.batch::<Cpu>(&[0, 3, 6, 9, 12, 15], &device).unwrap();
     let is_attention = |path: &str| {
         path.ends_with("weight")
-            && ["reattention", "query", "key"].iter().any(|part| path.contains(part))
+            && ["reattention", "object_attention", "query", "key"]
+                .iter()
+                .any(|part| path.contains(part))
     };
-    for preset in PRESETS {
+    for preset in ALIGNED {
         let _turn = seeded::<Cpu>(&device);
         let config = Settings::preset(preset).unwrap().model;
         let mut model = config.init::<Cpu>(&examples.shape(), &device).unwrap();
         let mut attention = model.collect(None, None, true);
         attention.retain(|tensor| is_attention(&tensor.full_path()));
-        assert!(attention.len() >= 4);
+        assert!(!attention.is_empty());
 
         let mut optimizer = AdamConfig::new().init();
         let mut losses = Vec::new();
@@ -72,7 +74,7 @@ fn rank_alone_reaches_the_attention_weights_and_falls() {
 
 #[test]
 fn lambda_zero_equals_no_alignment() {
-    for preset in PRESETS {
+    for preset in ALIGNED {
         let sandbox = Sandbox::new();
         let weights = |run: &str, options: &str| {
             sandbox.train(run, &format!("--preset {preset} --epochs 1 {options}"));
@@ -98,6 +100,8 @@ fn maps_sum_to_one_and_are_zero_on_padding() {
         (PRESETS[1], "model.maps", "all", false),
         (PRESETS[1], "model.mark_regions", "false", false),
         (PRESETS[1], "model.tag_grounding", "false", false),
+        ("scenes-vl-bert", "model.maps", "all", false),
+        ("scenes-r2c", "model.layers", "2", false),
     ] {
         let _turn = seeded::<Flex>(&device);
         let config = Settings::preset(preset).unwrap().with(key, value).unwrap().model;

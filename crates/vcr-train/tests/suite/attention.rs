@@ -5,18 +5,11 @@ use std::process::Command;
 use serde_json::{Value, json};
 use vcr_data::Split;
 
-use crate::support::{PRESETS, Sandbox, assert_close, json_of};
+use crate::support::{ALIGNED, PRESETS, Sandbox, assert_close, json_of, numbers};
 
 fn dump(sandbox: &Sandbox) -> Vec<Value> {
     sandbox.json("eval run --dump dump.jsonl --overwrite");
     sandbox.read("dump.jsonl").lines().map(|line| serde_json::from_str(line).unwrap()).collect()
-}
-
-fn numbers(value: &Value) -> Vec<f64> {
-    match value {
-        Value::Array(values) => values.iter().flat_map(numbers).collect(),
-        _ => vec![value.as_f64().unwrap()],
-    }
 }
 
 fn ask(sandbox: &Sandbox, options: &str, question: &str) -> Command {
@@ -51,7 +44,7 @@ fn the_dump_holds_what_predict_writes_and_a_map_per_choice() {
 
 #[test]
 fn a_typed_question_is_answered_as_its_record_is() {
-    for preset in PRESETS {
+    for preset in ALIGNED {
         let sandbox = Sandbox::trained(preset);
         let record = Split::read(&sandbox.path("data"), "val").unwrap().records()[0].clone();
         let mut command = ask(&sandbox, "BOXES --json", &record.question.to_string());

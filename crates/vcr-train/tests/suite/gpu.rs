@@ -15,7 +15,7 @@ use vcr_train::backend::Cpu;
 
 use crate::alignment::alignment_loss;
 use crate::pretrained::{TINY_VANILLA, with_tiny_encoders};
-use crate::support::{PRESETS, Sandbox, assert_close, seeded};
+use crate::support::{ALIGNED, Sandbox, assert_close, seeded};
 
 struct Gradients<'a>(&'a GradientsParams, Vec<Vec<f64>>);
 
@@ -50,7 +50,8 @@ fn steps<B: AutodiffBackend>(mut model: Model<B>, examples: &Examples) -> Vec<Ve
 
 fn matches_the_cpu<B: AutodiffBackend>(tolerance: f64) {
     let examples = Sandbox::new().examples();
-    for preset in PRESETS {
+    // VILLA's network is UNITER's.
+    for preset in ALIGNED.into_iter().filter(|&preset| preset != "scenes-villa") {
         let _turn = seeded::<Cpu>(&Default::default());
         let config = Settings::preset(preset).unwrap().model;
         let on_cpu = config.init::<Cpu>(&examples.shape(), &Default::default()).unwrap();
@@ -68,8 +69,7 @@ fn matches_the_cpu<B: AutodiffBackend>(tolerance: f64) {
 
 fn trains_runs_that_the_cpu_opens(backend: &str, tolerance: f64) {
     let sandbox = with_tiny_encoders();
-    for (run, options) in
-        [("vanilla", TINY_VANILLA), ("uniter", "--preset scenes-uniter --epochs 1")]
+    for (run, options) in [("vanilla", TINY_VANILLA), ("villa", "--preset scenes-villa --epochs 1")]
     {
         let on_gpu = sandbox.train(run, &format!("{options} --backend {backend}"));
         // Its own features, so that the encoders are compared too.

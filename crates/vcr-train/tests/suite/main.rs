@@ -2,12 +2,15 @@
 
 mod alignment;
 mod attention;
+mod backbones;
 mod bad_input;
 mod chromium;
 mod formats;
 #[cfg(any(feature = "wgpu", feature = "cuda"))]
 mod gpu;
 mod independence;
+mod mutations;
+mod originals;
 mod page;
 mod pretrained;
 mod real_data;
@@ -15,4 +18,7 @@ mod safeguards;
 mod scaling;
 mod studies;
 mod support;
+#[cfg(unix)]
+mod survival;
+mod users_files;
 mod workflow;

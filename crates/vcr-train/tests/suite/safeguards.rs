@@ -26,6 +26,10 @@ fn resuming_names_a_changed_setting_or_split() {
     let sandbox = Sandbox::trained(PRESETS[0]);
     let resume = "train --data data --out run --resume --epochs 2";
     sandbox.refuses(&format!("{resume} --lambda 7"), &["align.lambda", "7"]);
+    let config = sandbox.read("run/config.toml");
+    sandbox.write("run/config.toml", config.replace("alpha = 10.0", "alpha = 3.0"));
+    sandbox.refuses(resume, &["align.alpha", "was 10.0"]);
+    sandbox.write("run/config.toml", config);
     sandbox.edit_split("train", |records| records[0]["question"][0] = "Which".into());
     sandbox.refuses(resume, &["train split"]);
 }

@@ -11,11 +11,11 @@ use vcr_train::backend::Cpu;
 use vcr_train::{Settings, Training};
 
 use crate::pretrained::{TINY_VANILLA, with_tiny_encoders};
-use crate::support::{PLAIN_STEPS, PRESETS, Sandbox, assert_close, seeded};
+use crate::support::{ALIGNED, PLAIN_STEPS, PRESETS, Sandbox, assert_close, seeded};
 
 #[test]
 fn two_replicas_make_the_update_of_one() {
-    for preset in PRESETS {
+    for preset in ALIGNED {
         let sandbox = Sandbox::new();
         // 24 questions in sevens: the replicas' shares differ.
         let options = format!("--preset {preset} {PLAIN_STEPS} --set train.batch=7");
@@ -52,7 +52,7 @@ fn a_failed_replica_ends_the_run() {
 
 #[test]
 fn bf16_keeps_f32_weights_and_follows_f32_closely() {
-    for preset in PRESETS {
+    for preset in ALIGNED {
         let sandbox = Sandbox::new();
         let options = format!("--preset {preset} {PLAIN_STEPS} --set train.batch=24");
         sandbox.train("f32", &options);
@@ -68,7 +68,7 @@ fn bf16_keeps_f32_weights_and_follows_f32_closely() {
 fn shapes_rounded_for_a_gpu_give_the_same_prediction() {
     let (sandbox, device) = (Sandbox::new(), Default::default());
     let (exact, rounded) = (sandbox.examples(), sandbox.examples().with_padding(Padding::Buckets));
-    for preset in PRESETS {
+    for preset in ALIGNED {
         let _turn = seeded::<Flex>(&device);
         let model = Settings::preset(preset).unwrap().model.init::<Flex>(&exact.shape(), &device);
         let predict = |examples: &Examples, questions: &[usize]| {

@@ -15,7 +15,11 @@ use vcr_data::store::{FeatureStore, Manifest};
 use vcr_data::{Split, Vocabulary};
 use vcr_train::Settings;
 
-pub const PRESETS: [&str; 2] = ["scenes-vanilla", "scenes-uniter"];
+/// The backbones with attention. They have no batch norm either.
+pub const ALIGNED: [&str; 5] =
+    ["scenes-vanilla", "scenes-uniter", "scenes-villa", "scenes-vl-bert", "scenes-r2c"];
+pub const PRESETS: [&str; 6] =
+    [ALIGNED[0], ALIGNED[1], ALIGNED[2], ALIGNED[3], ALIGNED[4], "scenes-tab-vcr"];
 
 /// With a large ε, Adam's step follows the gradient's size and not just its sign.
 pub const PLAIN_STEPS: &str = "--set train.epochs=1 --set optimizer.epsilon=1 \
@@ -186,6 +190,14 @@ pub fn seeded<B: Backend>(device: &B::Device) -> MutexGuard<'static, ()> {
     let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     B::seed(device, 0);
     turn
+}
+
+/// Every number in a JSON value, in order.
+pub fn numbers(value: &Value) -> Vec<f64> {
+    match value {
+        Value::Array(values) => values.iter().flat_map(numbers).collect(),
+        number => vec![number.as_f64().unwrap()],
+    }
 }
 
 pub fn assert_close(found: &[f64], expected: &[f64], tolerance: f64) {

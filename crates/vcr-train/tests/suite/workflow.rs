@@ -1,6 +1,6 @@
 //! From a dataset to scores and a leaderboard file.
 
-use crate::support::{PLAIN_STEPS, PRESETS, Sandbox, ended_with};
+use crate::support::{ALIGNED, PLAIN_STEPS, PRESETS, Sandbox, ended_with};
 
 #[test]
 fn train_eval_predict_and_score_agree() {
@@ -9,7 +9,10 @@ fn train_eval_predict_and_score_agree() {
         let trained = sandbox.train("run", &format!("--preset {preset} --epochs 2"));
         assert_eq!(sandbox.json("eval run"), trained);
         assert_eq!(trained["questions"], 12);
-        assert!(trained["agreement"].is_f64() && trained["evidence"].is_f64());
+        assert_eq!(
+            trained["agreement"].is_f64() && trained["evidence"].is_f64(),
+            ALIGNED.contains(&preset)
+        );
 
         for row in sandbox.predict().values() {
             assert_eq!(row.len(), 20);
@@ -52,7 +55,7 @@ fn a_resumed_run_ends_as_an_uninterrupted_one() {
 
 #[test]
 fn accumulation_gives_the_same_update() {
-    for preset in PRESETS {
+    for preset in ALIGNED {
         let sandbox = Sandbox::new();
         let options = format!("--preset {preset} {PLAIN_STEPS}");
         sandbox.train("whole", &options);

@@ -1,0 +1,77 @@
+//! What a model sees of the objects and of the text.
+
+use serde::{Deserialize, Serialize};
+
+section! {
+    /// How regions become features.
+    ObjectSettings {
+        /// `pixels`, a ResNet's Hugging Face name or folder, a checkpoint of VL-BERT, or
+        /// `imported:NAME`.
+        encoder: String = ObjectSettings::PIXELS.into(),
+        /// How a ResNet describes a region.
+        pooling: Pooling = Pooling::Box,
+        /// Annotated objects beyond this many are left out.
+        max_objects: usize = 100,
+        /// The most imported detections that follow the annotated objects.
+        detections: usize = 0,
+        /// Ties words to detections, by TAB-VCR's imported matches.
+        new_tags: bool = false,
+    }
+}
+
+impl ObjectSettings {
+    pub(crate) const PIXELS: &str = "pixels";
+
+    /// The name that the features were imported under.
+    pub(crate) fn imported(&self) -> Option<&str> {
+        self.encoder.strip_prefix(vcr_data::store::IMPORTED)
+    }
+}
+
+/// How a ResNet describes a region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Pooling {
+    /// R2C's way: the mean over its box.
+    Box,
+    /// VL-BERT's way: at twice the resolution, and within its outline.
+    Mask,
+}
+
+section! {
+    /// How words become a model's input.
+    TextSettings {
+        /// What the model reads.
+        input: TextInput = TextInput::Learnt,
+        /// A BERT's Hugging Face name or folder; unused for learnt words.
+        model: String = String::new(),
+        /// Starts the transformer's text side from that BERT.
+        pretrained_weights: bool = false,
+        /// Keeps frozen word features on disk; otherwise they are computed for each batch.
+        store_features: bool = true,
+        /// The name of imported word features, to read in place of that BERT's.
+        imported: String = String::new(),
+        /// A longer candidate loses word pieces from its longer side.
+        max_pieces: usize = 128,
+    }
+}
+
+impl TextSettings {
+    pub(crate) fn imported(&self) -> Option<&str> {
+        (!self.imported.is_empty()).then_some(&self.imported)
+    }
+}
+
+/// What a model reads of the text.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum TextInput {
+    /// Ids in a vocabulary of the training split's words.
+    Learnt,
+    /// Ids of a BERT's word pieces.
+    Pieces,
+    /// A frozen BERT's features of each word.
+    Features,
+}

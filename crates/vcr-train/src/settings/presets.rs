@@ -1,0 +1,51 @@
+//! The built-in presets. One may name another as its `preset`, and change some of its settings.
+
+use anyhow::{Context, Result};
+use toml::{Table, Value};
+
+use super::{FORMAT_VERSION, Settings};
+
+macro_rules! presets {
+    ($($name:literal),* $(,)?) => {
+        &[$(($name, include_str!(concat!("../../presets/", $name, ".toml")))),*]
+    };
+}
+
+#[rustfmt::skip]
+const PRESETS: &[(&str, &str)] = presets![
+    "scenes-vanilla", "scenes-uniter", "scenes-villa", "scenes-vl-bert", "scenes-tab-vcr", "scenes-r2c",
+    "vanilla", "uniter", "villa", "vl-bert", "tab-vcr", "r2c",
+    "paper-vanilla", "paper-uniter", "paper-villa", "paper-vl-bert", "paper-tab-vcr", "paper-r2c",
+    "paper-uniter-large", "paper-villa-large", "paper-vl-bert-large",
+];
+
+/// The names that [`Settings::preset`] knows.
+pub fn preset_names() -> Vec<&'static str> {
+    PRESETS.iter().map(|preset| preset.0).collect()
+}
+
+impl Settings {
+    /// A built-in preset.
+    pub fn preset(name: &str) -> Result<Self> {
+        let mut table = table_of(name)?;
+        table.insert("format_version".into(), FORMAT_VERSION.into());
+        table.insert("preset".into(), name.into());
+        Ok(table.try_into()?)
+    }
+}
+
+fn table_of(name: &str) -> Result<Table> {
+    let (_, text) = (PRESETS.iter().find(|preset| preset.0 == name)).with_context(|| {
+        format!("unknown preset `{name}`; choose from {}", preset_names().join(", "))
+    })?;
+    let mut own: Table = text.parse()?;
+    let Some(Value::String(base)) = own.remove("preset") else { return Ok(own) };
+    let mut table = table_of(&base)?;
+    for (section, changes) in own {
+        match (table.get_mut(&section), changes) {
+            (Some(Value::Table(known)), Value::Table(changes)) => known.extend(changes),
+            (_, changes) => _ = table.insert(section, changes),
+        }
+    }
+    Ok(table)
+}
