@@ -30,20 +30,15 @@ impl StoreLock {
         path: &Path,
         write: impl FnOnce() -> Result<(), E>,
     ) -> Result<(), E> {
-        if path.exists() {
-            return Ok(());
-        }
-        if self.is_exclusive {
-            return write();
-        }
         let name = path.file_name().unwrap_or_default();
         let lock_path = path.with_file_name(format!(".lock-{}", name.display()));
-        let _lock = lock(&lock_path, true)?;
+        let must_lock = !self.is_exclusive && !path.exists();
+        let _lock = must_lock.then(|| lock(&lock_path, true)).transpose()?;
         if !path.exists() {
             write()?;
         }
         // Safe only now: whoever locks this file or a new one of its name finds nothing to write.
-        let _may_be_gone_already = std::fs::remove_file(lock_path);
+        let _if_there_is_one = std::fs::remove_file(lock_path);
         Ok(())
     }
 }

@@ -36,7 +36,10 @@ fn overlapping_parts_compute_each_shard_once_and_leave_the_same_files() {
 #[test]
 fn filling_clears_what_a_killed_writer_left() {
     let store = Store::empty("data");
-    fs::write(store.folder().join(".partial-abc123"), "half a shard").unwrap();
+    store.fill("0/2".parse().unwrap(), |_| ()).unwrap();
+    for name in [".partial-abc123", ".lock-shard-00000.safetensors"] {
+        fs::write(store.folder().join(name), "").unwrap();
+    }
     store.fill(Part::WHOLE, |_| ()).unwrap();
     assert_eq!(names_in(store.folder()), names_in(Store::filled("data").folder()));
 }
