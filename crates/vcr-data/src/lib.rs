@@ -8,6 +8,7 @@ pub mod batch;
 mod error;
 pub mod files;
 mod images;
+pub mod import;
 pub mod leaderboard;
 mod metadata;
 mod outlines;
