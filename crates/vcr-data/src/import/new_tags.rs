@@ -20,10 +20,21 @@ pub(super) const WIDTH: usize = 3;
 const LARGEST_INDEX: usize = 2048;
 
 /// From a token's index, where a tag counts once, to the detections of the class that it names.
-type Matches = BTreeMap<usize, Vec<usize>>;
+type Matches = BTreeMap<u16, FirstDetection>;
+
+/// The first detection of a class stands for all of them.
+#[derive(serde::Deserialize)]
+#[serde(from = "Vec<u16>")]
+struct FirstDetection(Option<u16>);
+
+impl From<Vec<u16>> for FirstDetection {
+    fn from(detections: Vec<u16>) -> Self {
+        Self(detections.first().copied())
+    }
+}
 
 /// The rows of each question.
-pub(super) struct NewTags(Vec<Vec<[usize; WIDTH]>>);
+pub(super) struct NewTags(Vec<Vec<[f16; WIDTH]>>);
 
 impl NewTags {
     /// `detections` has each image's count.
@@ -45,7 +56,7 @@ impl NewTags {
     }
 
     pub fn entry(&self, question: usize) -> Vec<f16> {
-        self.0[question].as_flattened().iter().map(|&index| f16::from_f32(index as f32)).collect()
+        self.0[question].as_flattened().to_vec()
     }
 
     pub fn summary(&self) -> String {
@@ -58,7 +69,7 @@ impl NewTags {
 struct Reader<'a> {
     split: &'a Split,
     detections: &'a [u64],
-    rows: Vec<Vec<[usize; WIDTH]>>,
+    rows: Vec<Vec<[f16; WIDTH]>>,
 }
 
 impl Reader<'_> {
@@ -88,22 +99,19 @@ fn rows(
     first: usize,
     matches: &[Matches],
     detections: u64,
-) -> Result<Vec<[usize; WIDTH]>, String> {
+) -> Result<Vec<[f16; WIDTH]>, String> {
     let mut rows = Vec::new();
     for ((number, sentence), matches) in record.sentences().enumerate().skip(first).zip(matches) {
-        for (&token, of_class) in matches {
-            // The first detection of a class stands for all of them.
-            let (Some(word), Some(&detection)) = (word_at(sentence, token)?, of_class.first())
-            else {
-                continue;
-            };
+        for (&token, detection) in matches {
+            let word = word_at(sentence, token.into())?;
+            let Some((word, detection)) = word.zip(detection.0.map(usize::from)) else { continue };
             if detection as u64 >= detections {
                 return Err(format!("names detection {detection}, but the image has {detections}"));
             }
             if word.max(detection) > LARGEST_INDEX {
                 return Err(format!("names a word or detection beyond number {LARGEST_INDEX}"));
             }
-            rows.push([number, word, detection]);
+            rows.push([number, word, detection].map(|index| f16::from_f32(index as f32)));
         }
     }
     Ok(rows)

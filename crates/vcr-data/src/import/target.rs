@@ -9,7 +9,7 @@ use crate::store::{FeatureStore, Layout, Manifest, Provenance, f16};
 use crate::{Error, Part, Problem, Result};
 
 /// Writing a shard holds it in memory three times, so shards are kept to about this size.
-const SHARD_BYTES: usize = 32 << 20;
+const SHARD_BYTES: usize = 16 << 20;
 
 pub(super) struct Target {
     content: &'static str,

@@ -9,7 +9,7 @@ use super::{Element, Fault, MAX_VALUE_BYTES, Matrix, Place};
 use crate::{Error, Result};
 
 /// The reader keeps every header that it has parsed, so the file is opened afresh this often.
-const LOOK_UPS_PER_OPENING: usize = 30_000;
+const LOOK_UPS_PER_OPENING: usize = 12_000;
 
 pub struct Hdf5 {
     path: PathBuf,
