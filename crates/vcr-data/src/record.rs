@@ -98,7 +98,8 @@ impl Record {
             image_number: raw.img_id.and_then(|id| id.as_str()?.rsplit('-').next()?.parse().ok()),
             img_fn: raw.img_fn.replace('\\', "/"),
             metadata_fn: raw.metadata_fn.replace('\\', "/"),
-            objects: raw.objects,
+            // A copy has no spare capacity.
+            objects: raw.objects.to_vec(),
             question: raw.question,
             answer_choices: raw.answer_choices,
             rationale_choices: raw.rationale_choices,

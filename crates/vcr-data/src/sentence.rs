@@ -1,7 +1,6 @@
 //! A question or a choice: words, and tags that point at objects.
 
 use std::fmt;
-use std::ops::Range;
 
 use serde::de::{self, Deserialize, Deserializer, SeqAccess, Visitor};
 
@@ -24,23 +23,22 @@ pub struct Sentence {
     spans: Vec<Span>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-enum Span {
-    Word(Range<u32>),
-    Tag(Range<u32>),
-}
+/// A word's length in bytes or, with the top bit set, a tag's in objects.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Span(u32);
+
+const IS_TAG: u32 = 1 << 31;
 
 impl Sentence {
     /// Appends a word or a tag.
     pub fn push(&mut self, token: Token) {
-        let span = |start: usize, len: usize| start as u32..(start + len) as u32;
         match token {
             Token::Word(word) => {
-                self.spans.push(Span::Word(span(self.letters.len(), word.len())));
+                self.spans.push(Span(word.len() as u32));
                 self.letters.push_str(word);
             }
             Token::Tag(indices) => {
-                self.spans.push(Span::Tag(span(self.indices.len(), indices.len())));
+                self.spans.push(Span(indices.len() as u32 | IS_TAG));
                 self.indices.extend(indices);
             }
         }
@@ -48,10 +46,18 @@ impl Sentence {
 
     /// The words and tags, in order.
     pub fn tokens(&self) -> impl ExactSizeIterator<Item = Token<'_>> {
-        let wide = |range: &Range<u32>| range.start as usize..range.end as usize;
-        self.spans.iter().map(move |span| match span {
-            Span::Word(range) => Token::Word(&self.letters[wide(range)]),
-            Span::Tag(range) => Token::Tag(&self.indices[wide(range)]),
+        let (mut letters, mut indices) = (&self.letters[..], &self.indices[..]);
+        self.spans.iter().map(move |&Span(span)| {
+            let length = (span & !IS_TAG) as usize;
+            if span & IS_TAG == 0 {
+                let (word, rest) = letters.split_at(length);
+                letters = rest;
+                Token::Word(word)
+            } else {
+                let (tag, rest) = indices.split_at(length);
+                indices = rest;
+                Token::Tag(tag)
+            }
         })
     }
 
@@ -93,8 +99,8 @@ impl<'de> Visitor<'de> for SentenceVisitor {
     fn visit_seq<A: SeqAccess<'de>>(self, mut tokens: A) -> Result<Sentence, A::Error> {
         let mut sentence = Sentence::default();
         while tokens.next_element_seed(NextToken(&mut sentence))?.is_some() {}
-        sentence.spans.shrink_to_fit();
-        Ok(sentence)
+        // A clone has no spare capacity, and unlike shrinking leaves no gaps in the heap.
+        Ok(sentence.clone())
     }
 }
 

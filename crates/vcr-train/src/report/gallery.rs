@@ -202,7 +202,11 @@ mod tests {
         };
         let settings = Settings::preset("scenes-vanilla").unwrap();
         let trials = Trials { shown: vec![judged; 30], ..Trials::new(&settings) };
-        let tables = [Comparison { title: "t".into(), rows: vec![("run".into(), trials.into())] }];
+        let tables = [Comparison {
+            title: "t".into(),
+            baselines: vec![0],
+            rows: vec![("run".into(), trials.into())],
+        }];
 
         let whole = data(&split, &tables, usize::MAX).unwrap().to_string().len();
         let half = data(&split, &tables, whole / 2).unwrap();
