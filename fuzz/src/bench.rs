@@ -9,6 +9,8 @@ use vcr_data::scenes::Scenes;
 use vcr_data::store::{FeatureStore, Manifest, f16};
 use vcr_data::{Error, Part, Split};
 
+use crate::imports::{SOURCES, fixture};
+
 pub const SPLIT: &str = "val.jsonl";
 pub const METADATA: &str = "vcr1images/val/000000.json";
 pub const IMAGE: &str = "vcr1images/val/000000.jpg";
@@ -62,10 +64,14 @@ impl Bench {
             .filter(|path| path.extension().is_some_and(|extension| extension != "rgb"))
             .map(|path| (IMAGE, path));
         let files = FILES.map(|name| (name, self.path(name))).into_iter().chain(images);
-        let seeds = files.map(|(name, path)| {
-            let choice = FILES.iter().position(|&file| file == name).unwrap();
-            [vec![choice as u8], fs::read(path).unwrap()].concat()
+        let files =
+            files.map(|(name, path)| (FILES.iter().position(|&file| file == name).unwrap(), path));
+        let checkpoints = ["uniter-fine-tuned.pt", "uniter-pre-trained.pt"].map(|name| {
+            (crate::CHECKPOINT, home.join("../crates/vcr-train/tests/originals").join(name))
         });
+        let seeds =
+            (files.chain((crate::FIRST_SOURCE..).zip(SOURCES.map(fixture))).chain(checkpoints))
+                .map(|(choice, path)| [vec![choice as u8], fs::read(path).unwrap()].concat());
         fs::create_dir_all(home.join("corpus")).unwrap();
         for (number, seed) in seeds.chain(["?Why's [0] by [1, 2]?".into()]).enumerate() {
             fs::write(home.join(format!("corpus/seed-{number}")), seed).unwrap();

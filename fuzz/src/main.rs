@@ -4,23 +4,42 @@
 #![no_main]
 
 mod bench;
+mod imports;
+// Compiling them in spares the build all the networks.
+#[path = "../../crates/vcr-models/src/weights/pickle.rs"]
+mod pickle;
+#[path = "../../crates/vcr-models/src/weights/pytorch.rs"]
+mod pytorch;
 
 use std::sync::LazyLock;
 
 use bench::{Bench, FILES, stored_entry};
+use imports::SOURCES;
 use libfuzzer_sys::fuzz_target;
 use vcr_data::store::{FeatureStore, Manifest};
 use vcr_data::{Metadata, Result, Sentence, Split, Task, leaderboard, read_outlines};
+
+const FIRST_SOURCE: usize = FILES.len();
+const CHECKPOINT: usize = FIRST_SOURCE + SOURCES.len();
 
 static BENCH: LazyLock<Bench> = LazyLock::new(Bench::new);
 
 fuzz_target!(init: BENCH.seed_corpus(), |input: &[u8]| {
     let Some((&choice, bytes)) = input.split_first() else { return };
-    match FILES.get(usize::from(choice)) {
-        Some(name) => BENCH.with_file(name, bytes, || _ = read(name)),
-        None => read_typed(&String::from_utf8_lossy(bytes)),
+    match usize::from(choice) {
+        choice @ ..FIRST_SOURCE => BENCH.with_file(FILES[choice], bytes, || _ = read(FILES[choice])),
+        choice @ ..CHECKPOINT => _ = imports::import(SOURCES[choice - FIRST_SOURCE], bytes),
+        CHECKPOINT => read_checkpoint(bytes),
+        _ => read_typed(&String::from_utf8_lossy(bytes)),
     }
 });
+
+fn read_checkpoint(bytes: &[u8]) {
+    let Some(file) = pytorch::TorchFile::parse(bytes) else { return };
+    for (_, view) in &file.tensors {
+        assert!(file.values(view).is_none_or(|values| values.len() == view.shape.iter().product()));
+    }
+}
 
 fn read(name: &str) -> Result<()> {
     let path = BENCH.path(name);

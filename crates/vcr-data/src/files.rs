@@ -74,7 +74,8 @@ fn not_a_regular_file() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, "is a folder, pipe or device, not a regular file")
 }
 
-pub(crate) fn map(path: &Path) -> Result<Mmap> {
+/// Maps a regular file into memory.
+pub fn map(path: &Path) -> Result<Mmap> {
     let file = open(path)?;
     // SAFETY: we replace files by renaming and never write into one that may be mapped.
     unsafe { Mmap::map(&file) }.map_err(Error::io(path))

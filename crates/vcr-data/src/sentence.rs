@@ -19,51 +19,52 @@ pub enum Token<'a> {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Sentence {
     letters: String,
-    indices: Vec<u32>,
-    spans: Vec<Span>,
+    /// For a word, its length in bytes. For a tag, its length plus [`IS_TAG`], and then its indices.
+    numbers: Vec<u32>,
+    tokens: usize,
 }
-
-/// A word's length in bytes or, with the top bit set, a tag's in objects.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Span(u32);
 
 const IS_TAG: u32 = 1 << 31;
 
 impl Sentence {
     /// Appends a word or a tag.
     pub fn push(&mut self, token: Token) {
+        self.tokens += 1;
         match token {
             Token::Word(word) => {
-                self.spans.push(Span(word.len() as u32));
+                self.numbers.push(word.len() as u32);
                 self.letters.push_str(word);
             }
             Token::Tag(indices) => {
-                self.spans.push(Span(indices.len() as u32 | IS_TAG));
-                self.indices.extend(indices);
+                self.numbers.push(indices.len() as u32 | IS_TAG);
+                self.numbers.extend(indices);
             }
         }
     }
 
     /// The words and tags, in order.
     pub fn tokens(&self) -> impl ExactSizeIterator<Item = Token<'_>> {
-        let (mut letters, mut indices) = (&self.letters[..], &self.indices[..]);
-        self.spans.iter().map(move |&Span(span)| {
-            let length = (span & !IS_TAG) as usize;
-            if span & IS_TAG == 0 {
-                let (word, rest) = letters.split_at(length);
-                letters = rest;
-                Token::Word(word)
-            } else {
-                let (tag, rest) = indices.split_at(length);
-                indices = rest;
+        let (mut letters, mut numbers) = (&self.letters[..], &self.numbers[..]);
+        (0..self.tokens).map(move |_| {
+            let (is_tag, length) = (numbers[0] & IS_TAG != 0, (numbers[0] & !IS_TAG) as usize);
+            numbers = &numbers[1..];
+            if is_tag {
+                let tag;
+                (tag, numbers) = numbers.split_at(length);
                 Token::Tag(tag)
+            } else {
+                let word;
+                (word, letters) = letters.split_at(length);
+                Token::Word(word)
             }
         })
     }
 
     /// Every object index in every tag.
-    pub(crate) fn tagged(&self) -> &[u32] {
-        &self.indices
+    pub(crate) fn tagged(&self) -> impl Iterator<Item = u32> {
+        self.tokens()
+            .flat_map(|token| if let Token::Tag(indices) = token { indices } else { &[] })
+            .copied()
     }
 }
 

@@ -51,7 +51,7 @@ pub(crate) fn sentence_fault(sentence: &Sentence, objects: usize) -> Option<Stri
     }
     match length {
         0 => Some("is empty; give at least one word".into()),
-        1..=MAX_WORDS => sentence.tagged().iter().find_map(|&index| index_fault(index, objects)),
+        1..=MAX_WORDS => sentence.tagged().find_map(|index| index_fault(index, objects)),
         _ => Some(format!("{length} words; the limit is {MAX_WORDS}")),
     }
 }

@@ -152,7 +152,7 @@ mod tests {
                 (0..objects.len()).filter(|&object| objects[object].iter().any(mentions)).collect()
             };
             let (evidence, labels) = (record.evidence.unwrap(), record.labels.unwrap());
-            match record.question.tagged() {
+            match &Vec::from_iter(record.question.tagged())[..] {
                 [] => assert_eq!(described(&record.question), [evidence]),
                 tag => tagged += usize::from(tag == [evidence as u32]),
             }

@@ -107,6 +107,15 @@ impl Sentences {
         })
     }
 
+    /// From the layout of [`Text::states`] back to a row per token.
+    pub fn pack<B: Backend>(&self, padded: Tensor<B, 3>) -> Tensor<B, 2> {
+        let firsts = (0..).step_by(padded.dims()[1]).zip(&self.questions);
+        let rows =
+            firsts.flat_map(|(first, tokens)| first..first + tokens).chain(std::iter::repeat(0));
+        let rows = indices(rows.take(self.ids.len()), &padded.device());
+        padded.flatten::<2>(0, 1).select(0, rows)
+    }
+
     pub fn by_question<B: Backend>(&self, states: Tensor<B, 2>) -> Text<B> {
         let (batch, width, device) = (self.questions.len(), states.dims()[1], states.device());
         let longest = self.padding.round(self.questions.iter().copied().max().unwrap_or(0));

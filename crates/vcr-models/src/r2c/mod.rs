@@ -7,6 +7,7 @@
 
 mod sides;
 
+use burn::module::Param;
 use burn::nn::{Dropout, DropoutConfig, Embedding, EmbeddingConfig, Linear, LinearConfig};
 use burn::prelude::*;
 use burn::tensor::activation::relu;
@@ -14,10 +15,13 @@ use vcr_data::batch::{CLASSES, InputShape, TaskInput};
 
 use crate::error::{require_dropout, require_even_size, require_size};
 use crate::layers::{
-    BiLstm, Grounding, ObjectRows, dropout, dropout_by_sentence, indices, linear, xavier,
+    BiLstm, Grounding, LayerNorm, ObjectRows, dropout, dropout_by_sentence, indices, linear, xavier,
 };
 use crate::{Backbone, Prediction, Result, masked_softmax};
 use sides::Side;
+
+/// A normalised vector's first affinity with itself. A tag is a fraction of what a word hears.
+const OWN_AFFINITY: f64 = 16.0;
 
 /// The settings of an [`R2c`]. The default is the published size.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -34,6 +38,9 @@ pub struct R2cConfig {
     pub layers: usize,
     /// The hidden width of the scoring MLP.
     pub head_width: usize,
+    /// Lets a tag find its box from the first step: only tags carry an object's vector, a word looks
+    /// for what it has heard in the query too, and that attention starts as a plain dot product.
+    pub tag_grounding: bool,
     /// Dropout on the LSTMs' inputs, with one mask per sentence, and in the MLP.
     pub dropout: f64,
     /// Dropout on the objects' features.
@@ -48,6 +55,7 @@ impl Default for R2cConfig {
             class_width: 128,
             layers: 2,
             head_width: 1024,
+            tag_grounding: false,
             dropout: 0.3,
             object_dropout: 0.1,
         }
@@ -81,7 +89,16 @@ impl R2cConfig {
             dropout: DropoutConfig::new(self.dropout).init(),
             span_encoder: lstm(shape.word_width.unwrap_or(word_width) + width),
             span_attention: bilinear(),
-            object_attention: bilinear(),
+            object_attention: match self.tag_grounding {
+                true => Linear {
+                    weight: Param::from_tensor(
+                        Tensor::eye(width, device) * (OWN_AFFINITY / width as f64),
+                    ),
+                    bias: None,
+                },
+                false => bilinear(),
+            },
+            object_norm: self.tag_grounding.then(|| LayerNorm::new(width, 1e-5, device)),
             reasoning_encoder: (0..self.layers)
                 .map(|layer| lstm(if layer == 0 { 3 * width } else { width }))
                 .collect(),
@@ -103,6 +120,8 @@ pub struct R2c<B: Backend> {
     span_encoder: BiLstm<B>,
     span_attention: Linear<B>,
     object_attention: Linear<B>,
+    /// Only with tag grounding.
+    object_norm: Option<LayerNorm<B>>,
     reasoning_encoder: Vec<BiLstm<B>>,
     hidden: Linear<B>,
     output: Linear<B>,
@@ -118,7 +137,8 @@ impl<B: Backend> R2c<B> {
             let classes = classes.chain(std::iter::repeat(0)).take(features.dims()[0]);
             let classes = self.class_embeddings.weight.val().select(0, indices(classes, &device));
             let joined = dropout(&self.object_dropout, Tensor::cat(vec![features, classes], 1));
-            relu(linear(&self.object_projection, joined))
+            let vectors = relu(linear(&self.object_projection, joined));
+            self.object_norm.iter().fold(vectors, |vectors, norm| norm.forward(vectors))
         })
     }
 }
@@ -130,28 +150,30 @@ impl<B: Backend> Backbone<B> for R2c<B> {
             word_embeddings: self.word_embeddings.as_ref(),
             dropout: &self.dropout,
             lstm: &self.span_encoder,
-            only_tags: false,
+            only_tags: self.object_norm.is_some(),
+            matcher: None,
         };
-        let read = grounding.read(input, objects.vectors.clone());
-        let [query, response] = read
-            .sentences
-            .spans()
-            .map(|spans| Side::new(read.states.clone(), &spans, input.padding));
+        let read = grounding.read(input, &objects);
+        let spans = read.sentences.spans();
+        let [query, response] =
+            spans.each_ref().map(|spans| Side::new(read.states.clone(), spans, input.padding));
         let [candidates, longest, width] = response.states.dims();
         let words = response.pack(response.states.clone());
 
         let probes = response.pad(linear(&self.span_attention, words.clone()));
         let on_query = probes.matmul(query.states.clone().transpose());
-        let heard = masked_softmax(on_query, query.mask.unsqueeze_dim(1)).matmul(query.states);
+        let on_query = masked_softmax(on_query, query.mask.unsqueeze_dim(1));
+        let heard = on_query.clone().matmul(query.states);
+        let mut sought = response.states.clone();
+        if grounding.only_tags {
+            let tags = Side::new(read.objects(), &spans[0], input.padding).states;
+            sought = sought + heard.clone() + on_query.matmul(tags);
+        }
         let heard = response.pack(heard);
 
         let keys = objects.pad(linear(&self.object_attention, objects.vectors.clone()));
         let on_objects = masked_softmax(
-            response
-                .states
-                .clone()
-                .reshape([batch, choices * longest, width])
-                .matmul(keys.transpose()),
+            sought.reshape([batch, choices * longest, width]).matmul(keys.transpose()),
             objects.mask.clone().unsqueeze_dim(1),
         );
         let seen = on_objects.clone().matmul(objects.pad(objects.vectors.clone()));

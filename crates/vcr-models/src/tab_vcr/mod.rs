@@ -2,14 +2,11 @@
 
 use burn::nn::{Dropout, DropoutConfig, Embedding, EmbeddingConfig, Linear, LinearConfig};
 use burn::prelude::*;
-use burn::tensor::IndexingUpdateOp;
 use burn::tensor::activation::relu;
 use vcr_data::batch::{InputShape, TaskInput};
 
 use crate::error::{require_dropout, require_even_size, require_size};
-use crate::layers::{
-    BatchNorm, BiLstm, Grounding, ObjectRows, dropout, indices, linear, starts, xavier,
-};
+use crate::layers::{BatchNorm, BiLstm, Grounding, ObjectRows, dropout, linear, xavier};
 use crate::{Backbone, Prediction, Result};
 
 /// The settings of a [`TabVcr`]. The default is the published size.
@@ -23,9 +20,9 @@ pub struct TabVcrConfig {
     pub word_width: usize,
     /// The hidden width of the scoring MLP.
     pub head_width: usize,
-    /// Adds the maximum over all object vectors to the whole image's, for features in which the
-    /// whole image does not tell what it holds.
-    pub pool_objects: bool,
+    /// Stands in for new tags where there is no detector: each word is tied to the objects that
+    /// its vector has learnt to match, whatever its sentence, in place of the whole image.
+    pub match_words: bool,
     /// Dropout on the LSTM's input, with one mask per sentence.
     pub dropout: f64,
     /// Dropout on the objects' features.
@@ -38,7 +35,7 @@ impl Default for TabVcrConfig {
             width: 512,
             word_width: 256,
             head_width: 512,
-            pool_objects: false,
+            match_words: false,
             dropout: 0.3,
             object_dropout: 0.1,
         }
@@ -57,23 +54,22 @@ impl TabVcrConfig {
     /// Builds the model with random weights.
     pub fn init<B: Backend>(&self, shape: &InputShape, device: &B::Device) -> Result<TabVcr<B>> {
         self.validate()?;
-        let &Self { width, word_width, head_width, pool_objects, .. } = self;
+        let &Self { width, word_width, head_width, .. } = self;
+        let words = shape.word_width.unwrap_or(word_width);
         let learnt_words = || EmbeddingConfig::new(shape.token_ids, word_width).init(device);
         Ok(TabVcr {
             object_dropout: DropoutConfig::new(self.object_dropout).init(),
             object_projection: LinearConfig::new(shape.object_width, width).init(device),
             word_embeddings: shape.word_width.is_none().then(learnt_words),
             input_dropout: DropoutConfig::new(self.dropout).init(),
-            lstm: BiLstm::orthogonal(
-                shape.word_width.unwrap_or(word_width) + width,
-                width / 2,
-                device,
-            ),
+            lstm: BiLstm::orthogonal(words + width, width / 2, device),
             sentence_norm: BatchNorm::new(2 * width, device),
             hidden: xavier(2 * width, head_width, device),
             hidden_norm: BatchNorm::new(head_width, device),
             output: xavier(head_width, 1, device),
-            pool_objects,
+            matcher: self
+                .match_words
+                .then(|| LinearConfig::new(words, width).with_bias(false).init(device)),
         })
     }
 }
@@ -91,7 +87,7 @@ pub struct TabVcr<B: Backend> {
     hidden: Linear<B>,
     hidden_norm: BatchNorm<B>,
     output: Linear<B>,
-    pool_objects: bool,
+    matcher: Option<Linear<B>>,
 }
 
 impl<B: Backend> Backbone<B> for TabVcr<B> {
@@ -99,19 +95,14 @@ impl<B: Backend> Backbone<B> for TabVcr<B> {
         let objects = ObjectRows::new(input, |features| {
             relu(linear(&self.object_projection, dropout(&self.object_dropout, features)))
         });
-        let mut vectors = objects.vectors.clone();
-        if self.pool_objects {
-            let pooled = objects.pad(vectors.clone()).max_dim(1).squeeze_dim(1);
-            let whole_images = indices(starts(&input.objects.counts), &input.device());
-            vectors = vectors.select_assign(0, whole_images, pooled, IndexingUpdateOp::Add);
-        }
         let grounding = Grounding {
             word_embeddings: self.word_embeddings.as_ref(),
             dropout: &self.input_dropout,
             lstm: &self.lstm,
-            only_tags: false,
+            only_tags: self.matcher.is_some(),
+            matcher: self.matcher.as_ref(),
         };
-        let read = grounding.read(input, vectors);
+        let read = grounding.read(input, &objects);
         let [query, response] = read.sentences.by_question(read.states).means();
 
         let means = self.sentence_norm.forward(Tensor::cat(vec![response, query], 2).flatten(0, 1));

@@ -114,8 +114,9 @@ impl<B: Backend> Backbone<B> for Vanilla<B> {
             dropout: &self.input_dropout,
             lstm: &self.lstm,
             only_tags: self.tag_grounding,
+            matcher: None,
         };
-        let read = grounding.read(input, objects.vectors.clone());
+        let read = grounding.read(input, &objects);
         let states = self.state_norm.forward(read.states.clone());
         let states = if self.tag_grounding { states + read.objects() } else { states };
         let text = read.sentences.by_question(states);

@@ -23,8 +23,10 @@ pub struct VlBertConfig {
     pub init_std: f64,
     /// Sinusoids per coordinate of a box.
     pub frequencies: usize,
-    /// What the gains of the visual norms start at. At 0, a BERT starts undisturbed.
-    pub visual_gain: f64,
+    /// The first gain of the visual vector in a word. At 0, a BERT starts undisturbed.
+    pub text_gain: f64,
+    /// The same in a box.
+    pub object_gain: f64,
     /// Adds the embedding of each tag's words to its box.
     pub mark_regions: bool,
     /// How the scores are trained.
@@ -45,7 +47,8 @@ impl Default for VlBertConfig {
             dropout: 0.1,
             init_std: 0.02,
             frequencies: 256,
-            visual_gain: 0.0,
+            text_gain: 0.0,
+            object_gain: 0.0,
             mark_regions: false,
             loss: Loss::TwoClass,
             class_loss: 1.0,
@@ -59,7 +62,8 @@ impl VlBertConfig {
         self.as_bert(0).validate()?;
         require_size("frequencies", self.frequencies)?;
         let is_weight = |value: f64| value.is_finite() && value >= 0.0;
-        require(is_weight(self.visual_gain), "visual_gain", "must be 0 or more")?;
+        require(is_weight(self.text_gain), "text_gain", "must be 0 or more")?;
+        require(is_weight(self.object_gain), "object_gain", "must be 0 or more")?;
         require(is_weight(self.class_loss), "class_loss", "must be 0 or more")
     }
 

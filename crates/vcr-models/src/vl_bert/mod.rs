@@ -26,14 +26,14 @@ impl VlBertConfig {
         self.validate()?;
         let (bert, width) = (self.as_bert(shape.token_ids), self.width);
         let region_width = geometry::PER_FREQUENCY * self.frequencies + shape.object_width;
-        let visual_norm = || bert.layer_norm(width, device).with_gain(self.visual_gain);
+        let visual_norm = |gain| bert.layer_norm(width, device).with_gain(gain);
         Ok(VlBert {
             obj_downsample: LinearConfig::new(region_width, width).init(device),
             embeddings: TextEmbeddings::new(&bert, device),
             object_embedding: bert.embedding(1, device),
             end_embedding: bert.embedding(1, device),
-            visual_ln_text: visual_norm(),
-            visual_ln_object: visual_norm(),
+            visual_ln_text: visual_norm(self.text_gain),
+            visual_ln_object: visual_norm(self.object_gain),
             dropout: bert.dropout(),
             layers: (0..self.layers).map(|_| TransformerLayer::new(&bert, device)).collect(),
             pooler: bert.linear(width, width, device),

@@ -28,7 +28,10 @@ use output::{Output, check_free};
 /// the signal that has interrupted training.
 pub fn main() -> ExitCode {
     let Cli { command, backend, json } = Cli::parse();
-    crate::keep_freed_memory();
+    // An import is short of memory, not of time.
+    if !matches!(command, Some(Command::Import(_))) {
+        crate::keep_freed_memory();
+    }
     if let Err(error) = crate::checkpoint_on_signals() {
         eprintln!("warning: a signal will end a run without a checkpoint ({error})");
     }

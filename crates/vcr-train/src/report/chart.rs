@@ -9,8 +9,8 @@ use crate::font::font;
 const WIDTH: u32 = 460;
 const PLOT_HEIGHT: u32 = 290;
 const LEGEND_LINE: i32 = 20;
-/// Grey for the baseline, and then Okabe and Ito's colours, which the colour-blind tell apart.
-const COLOURS: [RGBColor; 7] = [
+/// Grey for the baseline, and then Okabe and Ito's and Tol's colours, which the colour-blind tell apart.
+const COLOURS: [RGBColor; 11] = [
     RGBColor(125, 133, 144),
     RGBColor(0, 114, 178),
     RGBColor(213, 94, 0),
@@ -18,6 +18,10 @@ const COLOURS: [RGBColor; 7] = [
     RGBColor(204, 121, 167),
     RGBColor(230, 159, 0),
     RGBColor(86, 180, 233),
+    RGBColor(51, 34, 136),
+    RGBColor(153, 153, 51),
+    RGBColor(136, 34, 85),
+    RGBColor(0, 0, 0),
 ];
 
 pub struct Chart {

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use vcr_data::batch::TextEncoding;
 use vcr_models::ModelConfig;
-use vcr_models::uniter::{Loss, MAX_POSITIONS};
+use vcr_models::uniter::MAX_POSITIONS;
 
 use super::{Align, ScheduleKind, Settings, TextInput};
 
@@ -65,8 +65,6 @@ impl Settings {
     fn check_combinations(&self) -> Result<()> {
         let Self { objects, text, model, align, train, adversarial, schedule, .. } = self;
         let reads_pieces = model.is_transformer() && text.input == TextInput::Pieces;
-        let is_two_class_uniter =
-            matches!(model, ModelConfig::Uniter(config) if config.loss == Loss::TwoClass);
         for (key, holds, rule) in [
             (
                 "objects.detections",
@@ -115,8 +113,8 @@ impl Settings {
             ),
             (
                 "adversarial.steps",
-                adversarial.steps == 0 || is_two_class_uniter,
-                "must be 0 unless the model is UNITER and `model.loss` is \"two-class\"",
+                adversarial.steps == 0 || matches!(model, ModelConfig::Uniter(_)),
+                "must be 0 unless the model is UNITER",
             ),
             (
                 "schedule.milestones",

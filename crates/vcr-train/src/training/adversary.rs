@@ -7,23 +7,20 @@
 //! `p` comes from a clean pass and `q_k` from one with the inputs shifted by δ, which starts at 0
 //! and follows the gradient `g` of each term. Alignment is on the clean pass.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use burn::module::AutodiffModule;
 use burn::optim::GradientsParams;
 use burn::prelude::*;
-use burn::tensor::activation::sigmoid;
+use burn::tensor::activation::{sigmoid, softmax};
 use burn::tensor::backend::AutodiffBackend;
 use vcr_data::Task;
-use vcr_models::Backbone;
+use vcr_models::{Backbone, Prediction};
 
 use super::learner::Pass;
-use super::objective::{Losses, two_class_loss};
+use super::objective::{Losses, task_loss};
 use super::phases::Phase;
 use crate::networks::Networks;
 use crate::settings::AdversarialSettings;
-
-const UNSUPPORTED: &str =
-    "this backbone cannot be trained adversarially; set `adversarial.steps=0`";
 
 impl<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>> Pass<'_, B, M> {
     /// Hands `add` the gradient in parts, and returns the clean pass's terms.
@@ -37,8 +34,7 @@ impl<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>> Pass<'_, B, M> {
         let (twin, clean, Losses { others, terms, .. }) = Phase::Forward.during(|| {
             let twin = Networks(self.networks.0.clone().fork(&self.batch.answers.device()));
             let predictions = self.precision.during(|| twin.forward(&self.batch));
-            let [answers, rationales] = predictions.each_ref().map(|p| p.log_odds.clone());
-            let clean: [_; 2] = answers.zip(rationales).context(UNSUPPORTED)?.into();
+            let clean = predictions.each_ref().map(logits);
             anyhow::Ok((
                 twin,
                 clean,
@@ -53,7 +49,7 @@ impl<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>> Pass<'_, B, M> {
             let pulled = clean
                 .into_iter()
                 .zip(pulls)
-                .map(|(odds, pull)| (odds * Tensor::from_inner(pull)).sum());
+                .map(|(logits, pull)| (logits * Tensor::from_inner(pull)).sum());
             pulled.chain(others.into_iter().map(|loss| loss * self.share)).reduce(Tensor::add)
         });
         let loss = loss.expect("there are two tasks");
@@ -61,7 +57,7 @@ impl<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>> Pass<'_, B, M> {
         Ok(terms)
     }
 
-    /// The shifted passes of one task. Returns their gradient at the `clean` log-odds.
+    /// The shifted passes of one task. Returns their gradient at the `clean` logits.
     fn attack(
         &self,
         task: Task,
@@ -76,7 +72,10 @@ impl<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>> Pass<'_, B, M> {
         let network = self.networks.for_task(task);
         let mut shifts: Vec<_> =
             network.zero_shifts(input).into_iter().map(Tensor::inner).collect();
-        ensure!(!shifts.is_empty(), UNSUPPORTED);
+        ensure!(
+            !shifts.is_empty(),
+            "this backbone cannot be trained adversarially; set `adversarial.steps=0`"
+        );
         let mut pull = clean.zeros_like();
         for steps_left in (0..settings.steps).rev() {
             let (leaves, anchor, loss) = Phase::Forward.during(|| {
@@ -86,14 +85,10 @@ impl<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>> Pass<'_, B, M> {
                 let leaves: Vec<Tensor<B, 3>> = shifts.iter().map(leaf).collect();
                 let anchor = Tensor::<B, 2>::from_inner(clean.clone()).require_grad();
                 let shifted = self.precision.during(|| network.forward_shifted(input, &leaves));
-                let odds = shifted.log_odds.context(UNSUPPORTED)?;
-                // Both divergences of two classes, together.
-                let divergence = (sigmoid(anchor.clone()) - sigmoid(odds.clone()))
-                    * (anchor.clone() - odds.clone());
-                let loss = two_class_loss(odds, labels.clone())
-                    + divergence.mean() * (settings.kl_weight / 2.0);
-                anyhow::Ok((leaves, anchor, loss * (self.share / settings.steps as f64)))
-            })?;
+                let loss = task_loss(&shifted, labels)
+                    + divergence(anchor.clone(), &shifted) * (settings.kl_weight / 2.0);
+                (leaves, anchor, loss * (self.share / settings.steps as f64))
+            });
             let gradients = Phase::Backward.during(|| loss.backward());
             pull = anchor.grad(&gradients).into_iter().fold(pull, Tensor::add);
             for (shift, leaf) in shifts.iter_mut().zip(leaves) {
@@ -105,5 +100,20 @@ impl<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>> Pass<'_, B, M> {
             add(GradientsParams::from_grads(gradients, &self.networks.0));
         }
         Ok(pull)
+    }
+}
+
+/// What the task's loss is a function of.
+fn logits<B: Backend>(prediction: &Prediction<B>) -> Tensor<B, 2> {
+    prediction.log_odds.clone().unwrap_or_else(|| prediction.scores.clone())
+}
+
+/// The mean of `KL(p ‖ q) + KL(q ‖ p)`, which is `Σ (p − q)(a − b)` for the logits `a` and `b`.
+fn divergence<B: Backend>(clean: Tensor<B, 2>, shifted: &Prediction<B>) -> Tensor<B, 1> {
+    let (a, b) = (clean, logits(shifted));
+    let gap = a.clone() - b.clone();
+    match shifted.log_odds {
+        Some(_) => ((sigmoid(a) - sigmoid(b)) * gap).mean(),
+        None => ((softmax(a, 1) - softmax(b, 1)) * gap).sum_dim(1).mean(),
     }
 }

@@ -75,15 +75,10 @@ impl<B: Backend> Objective<B> {
         lambda: f64,
     ) -> Result<Losses<B>> {
         let device = answers.scores.device();
-        let cross_entropy = CrossEntropyLossConfig::new().init(&device);
         let task = |prediction: &Prediction<B>, labels: &Tensor<B, 1, Int>| {
             let hits =
                 prediction.scores.clone().detach().argmax(1).squeeze_dim(1).equal(labels.clone());
-            let loss = match prediction.log_odds.clone() {
-                Some(log_odds) => two_class_loss(log_odds, labels.clone()),
-                None => cross_entropy.forward(prediction.scores.clone(), labels.clone()),
-            };
-            (loss, hits.float().mean())
+            (task_loss(prediction, labels), hits.float().mean())
         };
         let (answer_loss, q_a) = task(&answers, &batch.answer_labels);
         let (rationale_loss, qa_r) = task(&rationales, &batch.rationale_labels);
@@ -111,11 +106,17 @@ impl<B: Backend> Objective<B> {
     }
 }
 
-/// The mean cross-entropy of classing each candidate as right or wrong.
-pub fn two_class_loss<B: Backend>(
-    log_odds: Tensor<B, 2>,
-    labels: Tensor<B, 1, Int>,
+/// The mean cross-entropy of picking a choice or, given log-odds, of classing each candidate as
+/// right or wrong.
+pub fn task_loss<B: Backend>(
+    prediction: &Prediction<B>,
+    labels: &Tensor<B, 1, Int>,
 ) -> Tensor<B, 1> {
+    let labels = labels.clone();
+    let Some(log_odds) = prediction.log_odds.clone() else {
+        let cross_entropy = CrossEntropyLossConfig::new().init(&labels.device());
+        return cross_entropy.forward(prediction.scores.clone(), labels);
+    };
     let shape = log_odds.dims();
     let choices =
         Tensor::arange(0..shape[1] as i64, &labels.device()).unsqueeze::<2>().expand(shape);

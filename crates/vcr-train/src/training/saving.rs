@@ -13,6 +13,9 @@ use super::epochs::Trainer;
 use super::state::State;
 use crate::run::{Checkpoint, Identity};
 
+const UNSAVED: &str =
+    "cannot save a checkpoint; any earlier one is intact, and --resume goes on from it";
+
 /// The note in the latest checkpoint.
 #[derive(Serialize, Deserialize)]
 struct Saved {
@@ -29,9 +32,7 @@ impl<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>> Trainer<'_, B, M> {
         let saved =
             Saved { updates, run: self.state.clone(), identity: Some(self.run.identity()?) };
         (Checkpoint { tensors, state: serde_json::to_value(saved)? }.write(&self.run.latest()))
-            .context(
-                "cannot save a checkpoint; any earlier one is intact, and --resume goes on from it",
-            )?;
+            .context(UNSAVED)?;
         self.save_if_best()
     }
 
@@ -39,7 +40,8 @@ impl<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>> Trainer<'_, B, M> {
         if self.state.best_epoch == self.state.epoch && self.state.current.steps == 0 {
             let state = serde_json::to_value(self.run.identity()?)?;
             Checkpoint { tensors: self.learner.networks.weights()?, state }
-                .write(&self.run.best())?;
+                .write(&self.run.best())
+                .context(UNSAVED)?;
         }
         Ok(())
     }

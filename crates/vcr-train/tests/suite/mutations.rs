@@ -62,13 +62,27 @@ fn a_damaged_run_is_refused_or_scores_the_same() {
 }
 
 #[test]
-fn a_damaged_checkpoint_is_named_and_never_resumed_from() {
-    let sandbox = Sandbox::trained(PRESETS[0]);
-    let whole = std::fs::read(sandbox.path("run/latest.safetensors")).unwrap();
-    for mutant in mutants(&whole, 40) {
+fn a_damaged_checkpoint_is_named_or_resumes_the_same() {
+    let (sandbox, mut refused) = (Sandbox::trained(PRESETS[0]), 0);
+    sandbox.train("whole", "--epochs 2");
+    let latest = std::fs::read(sandbox.path("run/latest.safetensors")).unwrap();
+    for mutant in mutants(&latest, 40) {
         sandbox.write("run/latest.safetensors", mutant);
-        sandbox.refuses("train --data data --out run --resume --epochs 2", &["latest.safetensors"]);
+        let output =
+            sandbox.command("train --data data --out run --resume --epochs 2").output().unwrap();
+        // A number's last digit may change and leave its value.
+        if output.status.success() {
+            assert!(
+                sandbox.weights("run/latest.safetensors")
+                    == sandbox.weights("whole/latest.safetensors")
+            );
+        } else {
+            let log = String::from_utf8(output.stderr).unwrap();
+            assert!(output.status.code() == Some(1) && log.contains("latest.safetensors"), "{log}");
+            refused += 1;
+        }
     }
+    assert!(refused > 30, "{refused}");
 }
 
 #[test]

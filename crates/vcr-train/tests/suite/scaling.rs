@@ -68,15 +68,16 @@ fn bf16_keeps_f32_weights_and_follows_f32_closely() {
 fn shapes_rounded_for_a_gpu_give_the_same_prediction() {
     let (sandbox, device) = (Sandbox::new(), Default::default());
     let (exact, rounded) = (sandbox.examples(), sandbox.examples().with_padding(Padding::Buckets));
-    for preset in ALIGNED {
+    for preset in PRESETS {
         let _turn = seeded::<Flex>(&device);
         let model = Settings::preset(preset).unwrap().model.init::<Flex>(&exact.shape(), &device);
         let predict = |examples: &Examples, questions: &[usize]| {
             let input = examples.batch::<Flex>(questions, &device).unwrap().rationales;
             let prediction = model.as_ref().unwrap().forward(&input);
             let real = *input.objects.counts.iter().max().unwrap();
-            let maps = prediction.maps.unwrap().narrow(3, 0, real).flatten(0, 3);
-            let values = Tensor::<Flex, 1>::cat(vec![prediction.scores.flatten(0, 1), maps], 0);
+            let maps = prediction.maps.map(|maps| maps.narrow(3, 0, real).flatten(0, 3));
+            let values = maps.into_iter().chain([prediction.scores.flatten(0, 1)]);
+            let values = Tensor::<Flex, 1>::cat(values.collect(), 0);
             values.into_data().iter().collect::<Vec<f64>>()
         };
         for questions in Vec::from_iter(0..24).chunks(5) {

@@ -153,7 +153,7 @@ fn a_signal_ends_a_study_and_not_just_its_run() {
 #[test]
 fn time_alone_brings_checkpoints_within_an_epoch() {
     let sandbox = Sandbox::empty();
-    sandbox.json("scenes --out data --train 600 --val 3 --test 3");
+    sandbox.json("scenes --out data --train 1500 --val 3 --test 3");
     let train = "train --data data --out run --resume --epochs 1 --set train.batch=1";
     let mut command = sandbox.command(&format!("{train} --set train.checkpoint_minutes=1e-9"));
     let (mut child, started) = (command.stderr(Stdio::null()).spawn().unwrap(), Instant::now());
@@ -184,7 +184,7 @@ fn a_full_disk_leaves_the_last_checkpoint_whole() {
     let mut limited = Command::new("sh");
     limited.current_dir(sandbox.path(".")).args(["-c", script, env!("CARGO_BIN_EXE_vcr-train")]);
     let log = String::from_utf8(ended_with(1, &mut limited).stderr).unwrap();
-    assert!(log.contains("latest.safetensors") && log.contains("intact"), "{log}");
+    assert!(log.contains(".safetensors") && log.contains("intact"), "{log}");
     let after = files(&sandbox.path("run"));
     assert!(before.keys().eq(after.keys()));
     assert!(

@@ -1,5 +1,8 @@
 //! Reading pretrained weights: a model's folder, or a file that PyTorch saved.
 
+mod pickle;
+mod pytorch;
+
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -7,16 +10,13 @@ use std::rc::Rc;
 use burn::module::ParamId;
 use burn::prelude::*;
 use burn::tensor::DType;
-use burn_store::pytorch::PytorchReader;
 use burn_store::{
     ModuleSnapshot, ModuleStore, PyTorchToBurnAdapter, SafetensorsStore, TensorSnapshot,
     TensorSnapshotError,
 };
 
 use crate::{Error, Result};
-
-/// The keys under which training scripts keep the weights, beside an optimiser's state.
-const WRAPPERS: [&str; 2] = ["state_dict.", "model_state."];
+use pytorch::TorchFile;
 
 /// A file's tensors, read when they are used.
 pub(crate) struct Weights {
@@ -40,21 +40,28 @@ impl Weights {
     /// Reads what `torch.save` wrote, in its zip or its older format. The pickle in it is parsed
     /// as data; nothing that it names is called.
     pub fn read_pytorch(path: &Path) -> Result<Self> {
-        std::fs::File::open(path).map_err(|error| Error::file(path, error))?;
-        let reader = PytorchReader::new(path).map_err(|error| {
-            Error::file(
-                path,
-                format!("not a whole PyTorch file of weights ({error}); download it again"),
-            )
+        let file = TorchFile::parse(vcr_data::files::map(path)?).ok_or_else(|| {
+            Error::file(path, "is cut off, damaged or no file of PyTorch's; download it again")
         })?;
-        let tensors = reader.into_tensors();
-        let wrapper = (WRAPPERS.into_iter())
-            .find(|wrapper| tensors.keys().any(|name| name.starts_with(wrapper)))
-            .unwrap_or_default();
-        let tensors = tensors.into_iter().filter_map(|(name, tensor)| {
-            let name = name.strip_prefix(wrapper)?;
+        let file = Rc::new(file);
+        let tensors = file.tensors.iter().map(|(name, view)| {
             let name = name.strip_prefix("module.").unwrap_or(name);
-            Some((name.replace(".gamma", ".weight").replace(".beta", ".bias"), tensor))
+            let (file, view, shape) = (file.clone(), view.clone(), Shape::from(view.shape.clone()));
+            let read = Rc::new(move || match file.values(&view) {
+                Some(values) => Ok(TensorData::new(values, view.shape.clone())),
+                None => Err(TensorSnapshotError::DataError("its floats are not all there".into())),
+            });
+            (
+                name.replace(".gamma", ".weight").replace(".beta", ".bias"),
+                TensorSnapshot::from_closure(
+                    read,
+                    DType::F32,
+                    shape,
+                    vec![],
+                    vec![],
+                    ParamId::new(),
+                ),
+            )
         });
         Ok(Self { path: path.into(), tensors: tensors.collect() })
     }
