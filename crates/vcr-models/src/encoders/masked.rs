@@ -59,7 +59,10 @@ impl<B: Backend> MaskedEncoder<B> {
 
     fn encode_image(&self, image: &AnnotatedImage) -> Vec<f32> {
         let (width, height) = fitted(image.pixels.dimensions());
-        let resized = imageops::resize(&image.pixels, width, height, FilterType::Triangle);
+        // One axis at a time, which rounds as Pillow does.
+        let resized =
+            imageops::resize(&image.pixels, width, image.pixels.height(), FilterType::Triangle);
+        let resized = imageops::resize(&resized, width, height, FilterType::Triangle);
         // The padding is 0 after normalising, and lies right and below.
         let canvas =
             if height <= width { [SHORT_SIDE, LONG_SIDE] } else { [LONG_SIDE, SHORT_SIDE] };

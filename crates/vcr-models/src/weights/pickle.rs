@@ -83,7 +83,10 @@ impl<'a> Machine<'a> {
         let object = match code {
             0x80 => return self.take(1).map(drop),
             0x95 => return self.take(8).map(drop),
-            b'(' => return Some(self.marks.push(self.stack.len())),
+            b'(' => {
+                self.marks.push(self.stack.len());
+                return Some(());
+            }
             b'q' | b'r' | 0x94 => {
                 let key = if code == 0x94 {
                     self.memo.len()

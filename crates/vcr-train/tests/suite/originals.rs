@@ -213,7 +213,8 @@ fn vl_bert_gives_its_logits_from_the_pixels() {
         Tensor::<Flex, 1>::from_floats(&encoder.encode(&[image])[0][..], &device)
     });
     for (index, features) in features.iter().enumerate() {
-        assert_close(&host(features.clone()), &numbers(&expected["features"][index]), 2e-3);
+        // They reach 14, and a few pixels round the other way when the image is resized.
+        assert_close(&host(features.clone()), &numbers(&expected["features"][index]), 1e-3);
     }
 
     for (file, key) in [

@@ -202,6 +202,7 @@ pub fn numbers(value: &Value) -> Vec<f64> {
 
 pub fn assert_close(found: &[f64], expected: &[f64], tolerance: f64) {
     assert_eq!(found.len(), expected.len());
-    let is_close = |(found, expected): (&f64, &f64)| (found - expected).abs() <= tolerance;
-    assert!(found.iter().zip(expected).all(is_close), "{found:?} is not {expected:?}");
+    let gaps = found.iter().zip(expected).map(|(found, expected)| (found - expected).abs());
+    let gap = gaps.max_by(f64::total_cmp).unwrap_or_default();
+    assert!(gap <= tolerance, "off by {gap:.1e}: {found:?} is not {expected:?}");
 }
