@@ -202,7 +202,7 @@ fn a_villa_step_gives_its_gradient() {
 }
 
 #[test]
-fn vl_bert_gives_its_logits_from_the_pixels() {
+fn vl_bert_gives_its_features_and_logits() {
     let (original, device) = (Original::vl_bert(), Default::default());
     let (expected, split) = (original.expected("vl-bert.json"), original.examples.split());
     let file = original.sandbox.path("vl-bert-fine-tuned.model");
@@ -230,14 +230,15 @@ fn vl_bert_gives_its_logits_from_the_pixels() {
         for question in 0..3 {
             let batch = original.examples.batch::<Flex>(&[question], &device).unwrap();
             for (task, mut input) in [batch.answers, batch.rationales].into_iter().enumerate() {
-                // The store has rounded them to f16.
-                let shape = input.objects.features.shape();
-                input.objects.features = features[split.image_of(question)].clone().reshape(shape);
-                assert_close(
-                    &host(model.forward(&input).scores),
-                    &numbers(&expected[key][question][task]),
-                    1e-4,
-                );
+                // The store has rounded the features to f16, so both kinds go in directly.
+                let image = split.image_of(question);
+                let theirs =
+                    Tensor::from_floats(&numbers(&expected["features"][image])[..], &device);
+                for (features, tolerance) in [(theirs, 1e-4), (features[image].clone(), 1e-3)] {
+                    input.objects.features = features.reshape(input.objects.features.shape());
+                    let logits = host(model.forward(&input).scores);
+                    assert_close(&logits, &numbers(&expected[key][question][task]), tolerance);
+                }
             }
         }
     }

@@ -204,5 +204,6 @@ pub fn assert_close(found: &[f64], expected: &[f64], tolerance: f64) {
     assert_eq!(found.len(), expected.len());
     let gaps = found.iter().zip(expected).map(|(found, expected)| (found - expected).abs());
     let gap = gaps.max_by(f64::total_cmp).unwrap_or_default();
+    println!("off by {gap:.1e}, where {tolerance:.0e} is allowed");
     assert!(gap <= tolerance, "off by {gap:.1e}: {found:?} is not {expected:?}");
 }
