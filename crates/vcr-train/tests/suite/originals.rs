@@ -8,7 +8,7 @@ use burn::prelude::*;
 use burn_flex::Flex;
 use burn_store::ModuleSnapshot;
 use serde_json::Value;
-use vcr_data::batch::{Examples, TextEncoding, Units};
+use vcr_data::batch::{Examples, Objects, TextEncoding, Units};
 use vcr_data::store::{FeatureStore, Manifest};
 use vcr_data::{Split, Vocabulary};
 use vcr_models::encoders::{MaskedEncoder, RegionEncoder};
@@ -207,14 +207,12 @@ fn vl_bert_gives_its_features_and_logits() {
     let (expected, split) = (original.expected("vl-bert.json"), original.examples.split());
     let file = original.sandbox.path("vl-bert-fine-tuned.model");
     let encoder = MaskedEncoder::<Flex>::load_checkpoint(&file, &device).unwrap();
-    let features = [0, 1].map(|index| {
+    for index in 0..2 {
         let mut image = split.load_image(index).unwrap();
         image.outlines = split.load_outlines(index).unwrap();
-        Tensor::<Flex, 1>::from_floats(&encoder.encode(&[image])[0][..], &device)
-    });
-    for (index, features) in features.iter().enumerate() {
+        let features: Vec<_> = encoder.encode(&[image])[0].iter().copied().map(f64::from).collect();
         // They reach 14, and a few pixels round the other way when the image is resized.
-        assert_close(&host(features.clone()), &numbers(&expected["features"][index]), 1e-3);
+        assert_close(&features, &numbers(&expected["features"][index]), 1e-3);
     }
 
     for (file, key) in [
@@ -230,15 +228,19 @@ fn vl_bert_gives_its_features_and_logits() {
         for question in 0..3 {
             let batch = original.examples.batch::<Flex>(&[question], &device).unwrap();
             for (task, mut input) in [batch.answers, batch.rationales].into_iter().enumerate() {
-                // The store has rounded the features to f16, so both kinds go in directly.
-                let image = split.image_of(question);
-                let theirs =
-                    Tensor::from_floats(&numbers(&expected["features"][image])[..], &device);
-                for (features, tolerance) in [(theirs, 1e-4), (features[image].clone(), 1e-3)] {
-                    input.objects.features = features.reshape(input.objects.features.shape());
-                    let logits = host(model.forward(&input).scores);
-                    assert_close(&logits, &numbers(&expected[key][question][task]), tolerance);
+                let (image, logits) =
+                    (split.image_of(question), numbers(&expected[key][question][task]));
+                assert_close(&host(model.forward(&input).scores), &logits, 2e-3);
+                // The network alone, without the resizing's rounding and the store's.
+                let Objects { features, boxes, .. } = &mut input.objects;
+                for (ours, key) in [(features, "features"), (boxes, "boxes")] {
+                    let theirs = Tensor::<Flex, 1>::from_floats(
+                        &numbers(&expected[key][image])[..],
+                        &device,
+                    );
+                    *ours = theirs.reshape(ours.shape());
                 }
+                assert_close(&host(model.forward(&input).scores), &logits, 1e-4);
             }
         }
     }
