@@ -15,7 +15,7 @@ use vcr_train::backend::Cpu;
 
 use crate::alignment::alignment_loss;
 use crate::pretrained::{TINY_VANILLA, with_tiny_encoders};
-use crate::support::{ALIGNED, Sandbox, assert_close, seeded};
+use crate::support::{PRESETS, Sandbox, assert_close, seeded};
 
 struct Gradients<'a>(&'a GradientsParams, Vec<Vec<f64>>);
 
@@ -37,8 +37,10 @@ fn steps<B: AutodiffBackend>(mut model: Model<B>, examples: &Examples) -> Vec<Ve
         let logits = Tensor::cat(logits.to_vec(), 0);
         let labels =
             Tensor::cat(vec![batch.answer_labels.clone(), batch.rationale_labels.clone()], 0);
-        let loss = CrossEntropyLossConfig::new().init(&device).forward(logits.clone(), labels)
-            + alignment_loss(&model, &batch, RankConfig::new().init());
+        let mut loss = CrossEntropyLossConfig::new().init(&device).forward(logits.clone(), labels);
+        if !matches!(model, Model::TabVcr(_)) {
+            loss = loss + alignment_loss(&model, &batch, RankConfig::new().init());
+        }
         let gradients = GradientsParams::from_grads(loss.backward(), &model);
         let mut values = Gradients(&gradients, vec![logits.into_data().iter().collect()]);
         model.visit(&mut values);
@@ -51,7 +53,7 @@ fn steps<B: AutodiffBackend>(mut model: Model<B>, examples: &Examples) -> Vec<Ve
 fn matches_the_cpu<B: AutodiffBackend>(tolerance: f64) {
     let examples = Sandbox::new().examples();
     // VILLA's network is UNITER's.
-    for preset in ALIGNED.into_iter().filter(|&preset| preset != "scenes-villa") {
+    for preset in PRESETS.into_iter().filter(|&preset| preset != "scenes-villa") {
         let _turn = seeded::<Cpu>(&Default::default());
         let config = Settings::preset(preset).unwrap().model;
         let on_cpu = config.init::<Cpu>(&examples.shape(), &Default::default()).unwrap();
