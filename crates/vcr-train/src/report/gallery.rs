@@ -112,7 +112,8 @@ fn filters(sides: &[&Trials]) -> Vec<Filter> {
 
     let mut filters = vec![filter("All", those(&|_| true))];
     if sides.len() > 1 {
-        let adds_alignment = baseline.settings.align != ours.settings.align;
+        let adds_alignment = baseline.settings.align != ours.settings.align
+            && baseline.settings.model == ours.settings.model;
         let fixed = if adds_alignment { "Fixed by alignment" } else { "Fixed by the change" };
         filters.push(filter(fixed, those(&|q| solves(ours, q) && !solves(baseline, q))));
         filters.push(filter("Broken by it", those(&|q| !solves(ours, q) && solves(baseline, q))));

@@ -1,7 +1,7 @@
 //! Data parallelism: a copy of the networks on each device, and the sum of their gradients.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Barrier, Mutex, PoisonError};
 
 use anyhow::{Context, Result, anyhow};
 use burn::module::AutodiffModule;
@@ -60,8 +60,11 @@ impl<B: AutodiffBackend> Replicas<B> {
             })
             .collect();
 
-        // No replica waits for another, so one that fails cannot hang the rest.
+        // A thread that had not started could pick up its job while it helps another replica, and
+        // then wait for that replica's phase to end.
+        let started = Barrier::new(threads.current_num_threads());
         let shares = threads.broadcast(|thread| {
+            started.wait();
             let job =
                 jobs.get(thread.index())?.lock().unwrap_or_else(PoisonError::into_inner).take();
             let (replica, hand) = job?;
