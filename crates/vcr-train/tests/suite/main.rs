@@ -14,6 +14,7 @@ mod originals;
 mod page;
 mod pretrained;
 mod real_data;
+mod recurrent_originals;
 mod safeguards;
 mod scaling;
 mod studies;
