@@ -1,8 +1,8 @@
 //! Keeps one thread's backward pass away from another's forward pass.
 //!
-//! After each backward pass, Burn frees every graph in the process that no tensor refers to. A
-//! graph that another thread is extending can look like that in the middle of an operation, and
-//! would silently lose a gradient. Passes of the same kind may overlap.
+//! After each backward pass, Burn frees every graph in the process that no tensor refers to. Its
+//! `cat` lets go of its inputs before it records its output, so a graph that another thread is
+//! extending can look like that, and would silently lose a gradient. Passes of one kind may overlap.
 
 use std::sync::{Condvar, Mutex, PoisonError};
 

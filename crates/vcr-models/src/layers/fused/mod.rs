@@ -50,6 +50,8 @@ pub fn run<B: Backend, const N: usize>(
     } else {
         let inputs: [FloatTensor<Autodiff<Flex>>; N] = inputs.map(same);
         let nodes = inputs.each_ref().map(|input| input.node.clone());
+        // Any thread's backward pass frees the graphs that no tensor holds.
+        let _held = inputs.each_ref().map(|input| input.rc.clone());
         let (output, reverse) = kernel(inputs.map(|input| Matrix::from_tensor(input.primitive)));
         let (output, saved) = (output.into_tensor(), Saved(Arc::new(Mutex::new(Some(reverse)))));
         same(match Step.prepare::<NoCheckpointing>(nodes).compute_bound().stateful() {
@@ -142,6 +144,25 @@ pub mod testing {
         for (found, expected) in outcome(&fused).into_iter().zip(outcome(&plain)) {
             let tolerance = Tolerance::absolute(2e-5 * expected.clone().max_abs().into_scalar());
             found.into_data().assert_approx_eq::<f32>(&expected.into_data(), tolerance);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::testing::{Cpu, numbers};
+    use super::*;
+
+    #[test]
+    fn a_backward_pass_elsewhere_does_not_free_a_running_kernels_inputs() {
+        let weight = numbers([2, 2], 0).require_grad();
+        // From its second pass on, a weight no longer keeps its graph alive.
+        for _ in 0..2 {
+            let output = run::<Cpu, 1>([weight.clone() * 2.0], |[input]| {
+                numbers([1, 1], 0).require_grad().sum().backward();
+                (input, Box::new(|upstream, _| [Some(upstream)]))
+            });
+            assert!(weight.grad(&output.sum().backward()).is_some());
         }
     }
 }
