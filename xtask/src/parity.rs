@@ -14,14 +14,22 @@ const STEPS: usize = 3;
 /// With a small ε, Adam would turn rounding in a tiny gradient into a whole step.
 const PLAIN_STEPS: [(&str, &str); 3] =
     [("model.dropout", "0"), ("optimizer.epsilon", "1"), ("optimizer.learning_rate", "0.05")];
-const VANILLA: [(&str, &str); 3] =
+const RECURRENT: [(&str, &str); 3] =
     [("model.head_width", "16"), ("model.object_dropout", "0"), ("model.width", "16")];
-const UNITER: [(&str, &str); 5] = [
+const TRANSFORMER: [(&str, &str); 5] = [
     ("model.heads", "2"),
     ("model.layers", "2"),
     ("model.inner_width", "32"),
     ("model.init_std", "0.1"),
     ("model.width", "16"),
+];
+const PRESETS: [(&str, &[(&str, &str)]); 6] = [
+    ("vanilla", &RECURRENT),
+    ("tab-vcr", &RECURRENT),
+    ("r2c", &RECURRENT),
+    ("uniter", &TRANSFORMER),
+    ("villa", &TRANSFORMER),
+    ("vl-bert", &TRANSFORMER),
 ];
 
 #[derive(clap::Args)]
@@ -38,7 +46,7 @@ impl Job for CheckModels {
             precisions.push((Precision::Bf16, 2e-2));
         }
         let mut failed = 0;
-        for (preset, sizes) in [("vanilla", &VANILLA[..]), ("uniter", &UNITER)] {
+        for (preset, sizes) in PRESETS {
             let settings = Settings::preset(preset);
             let settings = PLAIN_STEPS
                 .iter()

@@ -12,17 +12,19 @@ fn xtask(arguments: &str) -> String {
 
 fn models_pass_on(backend: &str) {
     let printed = xtask(&format!("check-models --backend {backend}"));
-    assert!(printed.contains("ok vanilla, F32") && printed.contains("ok uniter, F32"), "{printed}");
+    for preset in ["vanilla", "tab-vcr", "r2c", "uniter", "villa", "vl-bert"] {
+        assert!(printed.contains(&format!("ok {preset}, F32")), "{printed}");
+    }
 }
 
 #[test]
-fn both_models_pass_on_the_cpu() {
+fn all_models_pass_on_the_cpu() {
     models_pass_on("cpu");
 }
 
 #[test]
 #[cfg(feature = "cuda")]
-fn both_models_pass_on_cuda() {
+fn all_models_pass_on_cuda() {
     models_pass_on("cuda");
 }
 
