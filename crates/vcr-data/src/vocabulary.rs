@@ -32,9 +32,9 @@ pub struct Vocabulary {
 impl Vocabulary {
     /// Reads a Hugging Face `tokenizer.json`.
     pub fn read(path: &Path) -> Result<Self> {
-        let vocabulary = Tokenizer::from_file(path).and_then(Self::new);
-        Ok(vocabulary
-            .map_err(|error| Problem::new(path, format!("not a BERT tokeniser: {error}")))?)
+        let remedy = "use a BERT's tokenizer.json in format 1.0, as `transformers` saves it";
+        let problem = |error| Problem::new(path, format!("cannot be read: {error}; {remedy}"));
+        Ok(Tokenizer::from_file(path).and_then(Self::new).map_err(problem)?)
     }
 
     /// Gives each word of a split a token of its own, ignoring case.

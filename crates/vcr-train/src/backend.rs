@@ -183,6 +183,7 @@ fn try_kernel<B: Backend>(needs: &str, describe: fn() -> Gpu) -> Probe {
     std::panic::set_hook(hook);
     outcome.ok().flatten().ok_or_else(|| {
         let cause = panics.try_recv().unwrap_or("a test kernel gave a wrong result".into());
-        format!("{needs} ({})", cause.split(['\n', '.']).next().unwrap_or_default())
+        let end = ["\n", ". ", " - "].iter().filter_map(|end| cause.find(end)).min();
+        format!("{needs} ({})", &cause[..end.unwrap_or(cause.len())])
     })
 }
