@@ -13,8 +13,8 @@ task() {
     result="gpu-results/$backend-$1.txt"
     shift
     echo "== $backend: $*"
-    "$xtask" "$@" --backend "$backend" >"$result" || failed=1
-    cat "$result"
+    "$xtask" "$@" --backend "$backend" >"$result" 2>"${result%.txt}.log" || failed=1
+    cat "${result%.txt}.log" "$result"
 }
 
 bench() {

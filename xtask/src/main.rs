@@ -9,7 +9,11 @@ mod parity;
 mod process;
 #[cfg(target_os = "linux")]
 mod scale;
+#[cfg(target_os = "linux")]
+mod standin;
 mod table;
+#[cfg(target_os = "linux")]
+mod trace;
 mod train;
 
 use std::path::Path;
@@ -17,6 +21,7 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
+use vcr_train::Settings;
 use vcr_train::backend::BackendChoice;
 
 /// Benchmarks and checks for contributors
@@ -36,7 +41,7 @@ enum Task {
     CheckLosses(check::CheckLosses),
     /// Time the losses, forward plus backward, and measure their memory
     BenchLosses(bench::BenchLosses),
-    /// Compare a few training steps of both models with the CPU's
+    /// Compare a few training steps of every backbone with the CPU's
     CheckModels(parity::CheckModels),
     /// Time training, evaluation and `prepare`, and measure their memory
     BenchTrain(train::BenchTrain),
@@ -45,6 +50,9 @@ enum Task {
     BenchScale(scale::BenchScale),
     /// Build a bundle that runs the checks and benchmarks on a GPU machine without Rust
     GpuCheck(bundle::GpuCheck),
+    /// Count what an update asks of a CUDA card, with a stand-in for the card
+    #[cfg(target_os = "linux")]
+    GpuTrace(trace::GpuTrace),
     /// Name the device that --backend comes to
     Device,
 }
@@ -59,6 +67,8 @@ impl Task {
             #[cfg(target_os = "linux")]
             Self::BenchScale(bench) => bench.run(),
             Self::GpuCheck(bundle) => bundle.run(),
+            #[cfg(target_os = "linux")]
+            Self::GpuTrace(trace) => trace.run(),
             Self::Device => backend.resolve().map(|(_, device)| println!("{device}")),
         }
     }
@@ -80,10 +90,25 @@ fn main() -> ExitCode {
     })
 }
 
+/// `settings` with each of `changes`, which are `KEY=VALUE`.
+fn changed(
+    mut settings: Settings,
+    changes: impl IntoIterator<Item = impl AsRef<str>>,
+) -> Result<Settings> {
+    for change in changes {
+        let (key, value) = change.as_ref().split_once('=').context("--set takes KEY=VALUE")?;
+        settings = settings.with(key, value)?;
+    }
+    settings.validate()?;
+    Ok(settings)
+}
+
 fn missing_features(task: &Task, backend: BackendChoice) -> Option<&'static str> {
     let has_both = cfg!(all(feature = "wgpu", feature = "cuda"));
     match backend {
         _ if matches!(task, Task::GpuCheck(_)) && !has_both => Some("wgpu,cuda"),
+        #[cfg(target_os = "linux")]
+        _ if matches!(task, Task::GpuTrace(_)) && !cfg!(feature = "cuda") => Some("cuda"),
         BackendChoice::Wgpu if !cfg!(feature = "wgpu") => Some("wgpu"),
         BackendChoice::Cuda if !cfg!(feature = "cuda") => Some("cuda"),
         _ => None,

@@ -1,39 +1,49 @@
 //! `check-models`: training on a backend against training on the CPU, from the same weights.
 
+#![allow(clippy::single_range_in_vec_init, reason = "an update may have one pass")]
+
+use std::ops::Range;
+
 use anyhow::{Result, ensure};
-use burn::tensor::DType;
 use burn::tensor::backend::AutodiffBackend;
 use vcr_models::Precision;
 use vcr_train::Settings;
-use vcr_train::backend::{Cpu, Job};
-use vcr_train::stepper::Stepper;
+use vcr_train::backend::{Cpu, Job, devices};
+use vcr_train::stepper::{Stepper, has_bf16};
 
 use crate::generated::{self, Dataset, Stores};
 
-const STEPS: usize = 3;
 /// With a small ε, Adam would turn rounding in a tiny gradient into a whole step.
-const PLAIN_STEPS: [(&str, &str); 3] =
-    [("model.dropout", "0"), ("optimizer.epsilon", "1"), ("optimizer.learning_rate", "0.05")];
-const RECURRENT: [(&str, &str); 3] =
-    [("model.head_width", "16"), ("model.object_dropout", "0"), ("model.width", "16")];
-const TRANSFORMER: [(&str, &str); 5] = [
-    ("model.heads", "2"),
-    ("model.layers", "2"),
-    ("model.inner_width", "32"),
-    ("model.init_std", "0.1"),
-    ("model.width", "16"),
+const PLAIN_STEPS: &str = "optimizer.epsilon=1 optimizer.learning_rate=0.05";
+const RECURRENT: &str = "model.head_width=16 model.width=16 model.dropout=0 model.object_dropout=0";
+const TRANSFORMER: &str = "model.heads=2 model.layers=2 model.inner_width=32 model.init_std=0.1 model.width=16 model.dropout=0";
+const NARROW: [(&str, &str); 6] = [
+    ("vanilla", RECURRENT),
+    ("tab-vcr", RECURRENT),
+    ("r2c", RECURRENT),
+    ("uniter", TRANSFORMER),
+    ("villa", TRANSFORMER),
+    ("vl-bert", TRANSFORMER),
 ];
-const PRESETS: [(&str, &[(&str, &str)]); 6] = [
-    ("vanilla", &RECURRENT),
-    ("tab-vcr", &RECURRENT),
-    ("r2c", &RECURRENT),
-    ("uniter", &TRANSFORMER),
-    ("villa", &TRANSFORMER),
-    ("vl-bert", &TRANSFORMER),
-];
+/// These reach the tuned products. The kernels drop the same values on every backend, but
+/// UNITER's last layer has a dropout of Burn's.
+const FULL_WIDTH: [(&str, &str); 3] =
+    [("vanilla", ""), ("uniter", "model.layers=2 model.dropout=0"), ("vl-bert", "model.layers=2")];
+
+struct Case {
+    preset: &'static str,
+    changes: &'static str,
+    widths: Stores,
+    /// The questions of each pass of each update.
+    updates: &'static [&'static [Range<usize>]],
+}
 
 #[derive(clap::Args)]
-pub struct CheckModels {}
+pub struct CheckModels {
+    /// Leave out the models at full width, which take long on a software device
+    #[arg(long)]
+    narrow: bool,
+}
 
 impl Job for CheckModels {
     type Output = ();
@@ -42,21 +52,37 @@ impl Job for CheckModels {
         // CUDA may multiply f32 in TF32.
         let exact = if B::name(device).contains("cuda") { 1e-2 } else { 1e-3 };
         let mut precisions = vec![(Precision::F32, exact)];
-        if B::supports_dtype(device, DType::BF16) {
+        if has_bf16::<B>(device) {
             precisions.push((Precision::Bf16, 2e-2));
         }
+        let narrow = NARROW.map(|(preset, changes)| Case {
+            preset,
+            changes,
+            widths: Stores { regions: 8, words: 8 },
+            updates: &[&[0..3], &[0..3], &[0..1, 1..3]],
+        });
+        // Each update has other shapes, some of which share a tuning result.
+        let full = FULL_WIDTH.map(|(preset, changes)| Case {
+            preset,
+            changes,
+            widths: Stores::FULL_WIDTH,
+            updates: &[&[0..16], &[16..27, 27..32], &[3..17]],
+        });
+        let (one, two) = (std::slice::from_ref(device), devices::<B>(&[0, 1]));
+        let mut checks: Vec<_> = narrow.iter().map(|case| (case, "", one)).collect();
+        if !self.narrow {
+            checks.extend(full.iter().map(|case| (case, " at full width", one)));
+        }
+        checks.extend(two.iter().map(|two| (&narrow[3], " on two devices", &two[..])));
+
         let mut failed = 0;
-        for (preset, sizes) in PRESETS {
-            let settings = Settings::preset(preset);
-            let settings = PLAIN_STEPS
-                .iter()
-                .chain(sizes)
-                .try_fold(settings?, |s, (key, value)| s.with(key, value))?;
+        for (case, label, devices) in checks {
             for &(precision, tolerance) in &precisions {
-                let gap = gap::<B>(&settings, precision, device)?;
+                let gap = gap::<B>(case, precision, devices)?;
                 let verdict = if gap < tolerance { "ok" } else { "FAILED" };
                 println!(
-                    "{verdict} {preset}, {precision:?}: {gap:.1e}, of {tolerance:.0e} allowed"
+                    "{verdict} {}{label}, {precision:?}: {gap:.1e}, of {tolerance:.0e} allowed",
+                    case.preset
                 );
                 failed += usize::from(verdict != "ok");
             }
@@ -68,23 +94,26 @@ impl Job for CheckModels {
 
 /// The largest relative difference in the loss and the gradient's norm, over a few steps.
 fn gap<B: AutodiffBackend>(
-    settings: &Settings,
+    case: &Case,
     precision: Precision,
-    device: &B::Device,
+    devices: &[B::Device],
 ) -> Result<f64> {
+    let changes = PLAIN_STEPS.split_whitespace().chain(case.changes.split_whitespace());
+    let mut settings = crate::changed(Settings::preset(case.preset)?, changes)?;
     let folder = tempfile::tempdir()?;
-    Dataset::of(3).write(folder.path(), "train")?;
-    let examples = || generated::examples(folder.path(), settings, Stores { regions: 8, words: 8 });
-    let mut reference = Stepper::<Cpu>::new(examples()?, settings, &Default::default())?;
-    let mut settings = settings.clone();
+    let questions = case.updates.iter().copied().flatten().map(|pass| pass.end).max();
+    Dataset::of(questions.unwrap_or(0)).write(folder.path(), "train")?;
+    let examples = |settings: &Settings| generated::examples(folder.path(), settings, case.widths);
+    let mut reference = Stepper::<Cpu>::new(examples(&settings)?, &settings, &Default::default())?;
     settings.train.precision = precision;
-    let mut checked = Stepper::<B>::new(examples()?, &settings, device)?;
+    let mut checked = Stepper::<B>::on(examples(&settings)?, &settings, devices)?;
     let weights = folder.path().join("weights.safetensors");
     reference.write_weights(&weights)?;
     checked.read_weights(&weights)?;
 
-    let (update, mut gaps) = ([vec![vec![0, 1, 2]]], Vec::new());
-    for _ in 0..STEPS {
+    let mut gaps = Vec::new();
+    for passes in case.updates {
+        let update = [passes.iter().map(|pass| pass.clone().collect()).collect()];
         let (expected, found) = (reference.train(&update)?, checked.train(&update)?);
         gaps.push(found.loss / expected.loss);
         // In so small a model, one ReLU that rounding flips moves the gradient by a tenth.

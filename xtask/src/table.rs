@@ -22,6 +22,9 @@ pub fn render(
 }
 
 fn three_digits(number: f64) -> String {
+    if number.fract() == 0.0 {
+        return number.to_string();
+    }
     let decimals = [100.0, 10.0, 1.0].iter().filter(|&&bound| number < bound).count();
     format!("{number:.decimals$}")
 }

@@ -11,7 +11,7 @@ fn xtask(arguments: &str) -> String {
 }
 
 fn models_pass_on(backend: &str) {
-    let printed = xtask(&format!("check-models --backend {backend}"));
+    let printed = xtask(&format!("check-models --narrow --backend {backend}"));
     for preset in ["vanilla", "tab-vcr", "r2c", "uniter", "villa", "vl-bert"] {
         assert!(printed.contains(&format!("ok {preset}, F32")), "{printed}");
     }

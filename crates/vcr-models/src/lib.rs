@@ -6,6 +6,7 @@
 mod backbone;
 pub mod encoders;
 mod error;
+mod kernels;
 mod layers;
 mod model;
 mod published;
@@ -18,6 +19,7 @@ mod weights;
 
 pub use backbone::{Backbone, Prediction};
 pub use error::{Error, Result};
+pub use kernels::with_fixed_weights;
 pub use layers::{Precision, masked_softmax};
 pub use model::{Model, ModelConfig};
 pub use published::Loaded;

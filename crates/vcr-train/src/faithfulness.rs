@@ -48,6 +48,7 @@ impl Questions {
             let verdicts = self.for_each_batch::<B, _, _>(
                 "hiding objects in",
                 &groups,
+                device,
                 load,
                 |group, batch| {
                     let batch = batch.into_backend::<B>(device);

@@ -8,12 +8,11 @@ use vcr_data::{CHOICES, Task};
 use vcr_models::Backbone;
 
 use crate::ahead::ahead;
-use crate::backend::{Host, is_cpu};
+use crate::backend::{Host, faults, is_cpu};
 use crate::grouping::Grouping;
 use crate::networks::Networks;
 use crate::progress::Progress;
-use crate::settings::TrainSettings;
-use crate::{Evaluation, Verdict};
+use crate::{Evaluation, Settings, Verdict};
 
 /// Examples, with the passes that they are run in.
 pub struct Questions {
@@ -22,10 +21,15 @@ pub struct Questions {
 }
 
 impl Questions {
-    pub fn new<B: Backend>(examples: Examples, settings: &TrainSettings) -> Self {
+    pub fn new<B: Backend>(examples: Examples, settings: &Settings) -> Self {
         let examples =
             examples.with_padding(if is_cpu::<B>() { Padding::Exact } else { Padding::Buckets });
-        Self { grouping: Grouping::new(&examples, settings), examples }
+        let grouping = Grouping::new(&examples, &settings.train);
+        // Evaluation keeps no graph, so it starts large. Training measures what it can take.
+        if !is_cpu::<B>() && settings.fits_micro_batch() {
+            grouping.fit(usize::MAX);
+        }
+        Self { grouping, examples }
     }
 
     pub fn host_batches(&self, groups: &[Vec<usize>]) -> Result<Vec<Batch<Host>>> {
@@ -54,6 +58,7 @@ impl Questions {
         self.for_each_batch::<B, _, _>(
             "evaluating",
             groups,
+            device,
             |group| self.host_batch(group),
             |group, batch| {
                 let Batch { answers, rationales, .. } = batch.into_backend(device);
@@ -75,6 +80,7 @@ impl Questions {
         self.for_each_batch::<B, _, _>(
             "predicting",
             &groups,
+            device,
             |_| Ok(()),
             |questions, ()| {
                 let objects = self.examples.objects(questions, device)?;
@@ -108,29 +114,49 @@ impl Questions {
         Verdict::read_all(networks.for_task(task).forward(input), input, records, task)
     }
 
-    /// Collects one result per question, in the split's order. `load` runs ahead of `run`.
+    /// Collects one result per question, in the split's order. `load` runs ahead of `run`. If a GPU
+    /// runs out of memory, the questions that are left go into smaller groups.
     pub fn for_each_batch<B: Backend, U: Send, T>(
         &self,
         doing: &str,
         groups: &[Vec<usize>],
+        device: &B::Device,
         load: impl Fn(&[usize]) -> Result<U> + Sync,
         run: impl Fn(&[usize], U) -> Result<Vec<T>>,
     ) -> Result<Vec<T>> {
         let label = format!("{doing} {}", self.examples.split().name());
         let progress = Progress::new(label, groups.iter().map(Vec::len).sum(), "questions");
-        let mut results = Vec::new();
-        ahead::<B, _, _, _>(
-            groups,
-            |questions| load(questions),
-            |loaded| {
+        // An earlier failure, as of loading the weights, must not pass for one of a batch.
+        faults::checked::<B, _>(device, || Ok(()))?;
+        let (mut results, mut groups) = (Vec::new(), groups.to_vec());
+        loop {
+            let mut done = 0;
+            let run_all = |loaded: &mut dyn Iterator<Item = Result<U>>| {
                 for (questions, loaded) in groups.iter().zip(loaded) {
-                    results.extend(questions.iter().copied().zip(run(questions, loaded?)?));
+                    let found = run(questions, loaded?)?;
+                    faults::check()?;
+                    results.extend(questions.iter().copied().zip(found));
                     progress.advance(questions.len());
+                    done += 1;
                     crate::interrupt::check()?;
                 }
-                anyhow::Ok(())
-            },
-        )?;
+                Ok(())
+            };
+            let outcome = faults::checked::<B, _>(device, || {
+                vcr_models::with_fixed_weights(|| {
+                    ahead::<B, _, _, _>(&groups, |group| load(group), run_all)
+                })
+            });
+            match outcome {
+                Err(error) if faults::is_out_of_memory(&error) && done < groups.len() => {
+                    self.grouping.shrink(&groups[done..=done], error)?;
+                    faults::release::<B>(device);
+                    faults::clear();
+                    groups = self.grouping.inference_batches_of(groups[done..].concat());
+                }
+                outcome => break outcome?,
+            }
+        }
         results.sort_by_key(|result| result.0);
         Ok(results.into_iter().map(|result| result.1).collect())
     }

@@ -2,7 +2,7 @@
 
 /// Makes the allocator keep freed memory. By default glibc hands each large tensor back to the
 /// system, and a training step on the CPU then spends much of its time on page faults. The
-/// `vcr-train` command calls this; so should a program of your own that trains on the CPU.
+/// `vcr-train` command calls this when it computes on the CPU, and so should a program of your own.
 pub fn keep_freed_memory() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     // SAFETY: `mallopt` takes two integers and locks the allocator while it applies them.

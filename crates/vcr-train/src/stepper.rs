@@ -1,4 +1,4 @@
-//! Training and evaluation one step at a time, for `cargo xtask bench-train`. Not a stable API.
+//! Training and evaluation one step at a time, for `cargo xtask`. Not a stable API.
 
 use std::path::Path;
 use std::time::Instant;
@@ -13,6 +13,7 @@ use vcr_models::{Model, Prediction, masked_softmax};
 
 use crate::Settings;
 use crate::ahead::ahead;
+pub use crate::backend::card::has_bf16;
 use crate::inference::Questions;
 use crate::networks::Networks;
 use crate::run::Checkpoint;
@@ -34,16 +35,21 @@ pub struct Stepper<B: AutodiffBackend> {
 impl<B: AutodiffBackend> Stepper<B> {
     /// Starts from random weights.
     pub fn new(examples: Examples, settings: &Settings, device: &B::Device) -> Result<Self> {
-        crate::backend::check_precision::<B>(settings.train.precision, device)?;
+        Self::on(examples, settings, std::slice::from_ref(device))
+    }
+
+    /// The same, with a replica on each of `devices`.
+    pub fn on(examples: Examples, settings: &Settings, devices: &[B::Device]) -> Result<Self> {
+        let device = &devices[0];
+        crate::backend::check_device::<B>(settings.train.precision, device)?;
         let build = || Ok(settings.model.init(&examples.shape(), device)?);
         let networks = Networks::build(settings.train.share_networks, build)?;
         let objective = Objective::new(&settings.align, None);
         let (learning_rate, lambda) = (settings.optimizer.learning_rate, settings.align.lambda);
-        Ok(Self {
-            learner: Learner::new(networks, objective, settings, std::slice::from_ref(device))?,
-            questions: Questions::new::<B>(examples, &settings.train),
-            pace: Pace { learning_rate, lambda, dropout_seed: 0 },
-        })
+        let mut learner = Learner::new(networks, objective, settings, devices)?;
+        let questions = Questions::new::<B>(examples, settings);
+        learner.fit_micro_batches(&questions, settings)?;
+        Ok(Self { learner, questions, pace: Pace { learning_rate, lambda, dropout_seed: 0 } })
     }
 
     /// How training would split one update's questions.
@@ -60,7 +66,8 @@ impl<B: AutodiffBackend> Stepper<B> {
             |updates| {
                 let mut last = None;
                 for batches in updates {
-                    last = Some(learner.step(batches?, *pace)?);
+                    let pending = learner.compute(batches?, *pace)?;
+                    last = Some(learner.apply(pending, *pace)?);
                 }
                 anyhow::Ok(last)
             },

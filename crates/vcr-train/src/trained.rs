@@ -8,6 +8,7 @@ use vcr_data::batch::{Examples, InputShape, TextEncoding};
 use vcr_data::leaderboard::Row;
 use vcr_models::{Backbone, Model};
 
+use crate::backend::faults::checked;
 use crate::features::{CheckedSplit, Encoders, Features, text_encoding};
 use crate::inference::Questions;
 use crate::networks::Networks;
@@ -50,6 +51,14 @@ impl Run {
             "{} has no checkpoint yet; train it with --resume",
             self.folder().display()
         );
+        checked::<B, _>(device, || self.read_best(device, build))
+    }
+
+    fn read_best<B: Backend, M: Backbone<B>>(
+        &self,
+        device: &B::Device,
+        build: impl Fn(&InputShape) -> Result<M>,
+    ) -> Result<Trained<B, M>> {
         let settings = self.settings().clone();
         let mut networks =
             Networks::build(settings.train.share_networks, || build(&self.inputs.shape))?;
@@ -112,6 +121,6 @@ impl<B: Backend, M: Backbone<B>> Trained<B, M> {
             found == trained,
             "the features of regions and words are {found:?} wide, and this run was trained on {trained:?}; import those that it was trained on"
         );
-        Ok(Questions::new::<B>(examples, &self.settings.train))
+        Ok(Questions::new::<B>(examples, &self.settings))
     }
 }

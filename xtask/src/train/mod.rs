@@ -11,6 +11,7 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use serde::Serialize;
 use serde_json::json;
+use vcr_models::Precision;
 use vcr_train::backend::BackendChoice;
 
 use crate::process::json_from;
@@ -49,6 +50,7 @@ struct Row {
     speedup: Option<f64>,
     peak_mb: Option<f64>,
     peer_peak_mb: Option<f64>,
+    warm_up_seconds: Option<f64>,
     /// The alignment loss's part of a step's time.
     alignment_share: Option<f64>,
     /// The largest relative difference between the two sides' losses, from the same weights.
@@ -58,6 +60,9 @@ struct Row {
 impl BenchTrain {
     pub fn run(self, backend: BackendChoice) -> Result<()> {
         if let Some(folder) = &self.worker {
+            if backend == BackendChoice::Cpu {
+                vcr_train::keep_freed_memory();
+            }
             return backend.run(worker::Worker::read(folder)?);
         }
         let (backend, device) = backend.resolve()?;
@@ -92,9 +97,14 @@ impl BenchTrain {
         let mut loss_gap = None;
         if peer.is_some() && workload.work == Work::Train {
             let (theirs, ours) = both(&request.as_proof()?)?;
-            let precision = request.settings.train.precision;
+            // On CUDA both sides multiply f32 in TF32, each with kernels of its own.
+            let tolerance = match (request.settings.train.precision, backend) {
+                (Precision::F32, "cuda") => 1e-2,
+                (Precision::F32, _) => 1e-3,
+                _ => 5e-2,
+            };
             loss_gap =
-                theirs.map(|theirs| peer::loss_gap(&ours, &theirs, precision)).transpose()?;
+                theirs.map(|theirs| peer::loss_gap(&ours, &theirs, tolerance)).transpose()?;
         }
         let (theirs, ours) = both(&request)?;
         Ok(Row {
@@ -105,6 +115,7 @@ impl BenchTrain {
             speedup: theirs.as_ref().map(|theirs| ours.per_second / theirs.per_second),
             peak_mb: ours.peak_mb,
             peer_peak_mb: theirs.and_then(|theirs| theirs.peak_mb),
+            warm_up_seconds: ours.warm_up_seconds,
             alignment_share: ours.alignment_share,
             loss_gap,
         })
@@ -121,13 +132,22 @@ fn our_side(folder: &Path, backend: &str) -> Result<Outcome> {
 }
 
 fn table(rows: &[Row]) -> String {
-    let header =
-        ["", "of", "per second", "PyTorch", "speedup", "peak MB", "PyTorch MB", "alignment %"];
+    let header = [
+        "",
+        "of",
+        "per second",
+        "PyTorch",
+        "speedup",
+        "peak MB",
+        "PyTorch MB",
+        "warm-up s",
+        "alignment %",
+    ];
     let line = |row: &Row| {
         let alignment = row.alignment_share.map(|share| 100.0 * share);
         let rates = [Some(row.per_second), row.peer_per_second, row.speedup];
-        let rest = [row.peak_mb, row.peer_peak_mb, alignment];
-        ([row.name.into(), row.unit.into()], [rates, rest].concat())
+        let rest = [row.peak_mb, row.peer_peak_mb, row.warm_up_seconds, alignment];
+        ([row.name.into(), row.unit.into()], [&rates[..], &rest].concat())
     };
     crate::table::render(header, rows.iter().map(line))
 }

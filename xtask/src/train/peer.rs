@@ -7,10 +7,9 @@ use anyhow::{Result, ensure};
 use burn_flex::Flex;
 use serde_json::{Value, json};
 use vcr_data::batch::{Batch, Candidate, Examples, Piece};
-use vcr_models::Precision;
 
 use super::rows::{Request, Work};
-use super::worker::Outcome;
+use super::worker::{Outcome, Updates};
 use crate::generated::{self, Stores};
 use crate::process::{json_from, peer_device, peer_script};
 
@@ -26,23 +25,79 @@ impl Peer {
     }
 
     pub fn run(&self, folder: &Path, request: &Request, ours: &Outcome) -> Result<Outcome> {
-        let mut script = "torch_encoders.py";
-        if !matches!(request.work, Work::Words | Work::Regions) {
-            script = "torch_train.py";
-            let examples = generated::examples(folder, &request.settings, Stores::FULL_WIDTH)?;
-            let questions = (0..examples.split().records().len()).map(|q| question(&examples, q));
-            let plan = json!({
-                "shape": examples.shape(),
-                "questions": questions.collect::<Result<Vec<_>>>()?,
-                "warm_up": ours.warm_up,
-                "timed": ours.timed,
-            });
-            std::fs::write(folder.join("plan.json"), plan.to_string())?;
+        if matches!(request.work, Work::Words | Work::Regions) {
+            return self.script("torch_encoders.py", folder);
         }
+        let examples = generated::examples(folder, &request.settings, Stores::FULL_WIDTH)?;
+        let questions = (0..examples.split().records().len()).map(|q| question(&examples, q));
+        let questions = questions.collect::<Result<Vec<_>>>()?;
+        let run = |warm_up: &Updates, timed: &Updates| {
+            let plan = json!({"shape": examples.shape(), "questions": questions, "warm_up": warm_up, "timed": timed});
+            std::fs::write(folder.join("plan.json"), plan.to_string())?;
+            self.script("torch_train.py", folder)
+        };
+        if request.work == Work::Proof {
+            return run(&ours.warm_up, &ours.timed);
+        }
+        let lengths: Vec<_> = examples.extents().iter().map(|extent| extent.length).collect();
+        let regrouped = |updates: &Updates, tokens| -> Updates {
+            updates.iter().map(|passes| regroup(passes.concat(), &lengths, tokens)).collect()
+        };
+        let first = request.settings.train.micro_tokens;
+        fastest(
+            if first == 0 { 1 << 16 } else { first },
+            |tokens| regrouped(&ours.timed, tokens),
+            |tokens, timed| {
+                let outcome = run(&regrouped(&ours.warm_up, tokens), timed)?;
+                eprintln!(
+                    "PyTorch with micro-batches of {tokens} tokens: {:.3} per second",
+                    outcome.per_second
+                );
+                Ok(outcome)
+            },
+        )
+    }
+
+    fn script(&self, script: &str, folder: &Path) -> Result<Outcome> {
         let mut command = Command::new(&self.python);
         command.arg(peer_script(script)).arg(folder);
         json_from(script, command.args([self.device, &rayon::current_num_threads().to_string()]))
     }
+}
+
+/// Doubles the tokens of a pass while that is faster, and else halves them. A size that fails, as
+/// for lack of memory, ends the search in its direction.
+fn fastest(
+    first: usize,
+    plan: impl Fn(usize) -> Updates,
+    run: impl Fn(usize, &Updates) -> Result<Outcome>,
+) -> Result<Outcome> {
+    let (mut tokens, mut best) = (first, run(first, &plan(first))?);
+    for next in [|tokens: usize| tokens * 2, |tokens: usize| tokens / 2] {
+        while plan(next(tokens)) != plan(tokens) {
+            match run(next(tokens), &plan(next(tokens))) {
+                Ok(outcome) if outcome.per_second > best.per_second => {
+                    (tokens, best) = (next(tokens), outcome)
+                }
+                _ => break,
+            }
+        }
+        if tokens != first {
+            break;
+        }
+    }
+    Ok(best)
+}
+
+/// Passes of questions of similar length, each of at most so many `tokens` once it is padded.
+fn regroup(mut questions: Vec<usize>, lengths: &[usize], tokens: usize) -> Vec<Vec<usize>> {
+    questions.sort_by_key(|&question| std::cmp::Reverse(lengths[question]));
+    let mut passes = Vec::new();
+    while let Some(&longest) = questions.first() {
+        let size = (tokens / (2 * vcr_data::CHOICES * lengths[longest])).clamp(1, questions.len());
+        passes.push(questions.drain(..size).collect());
+    }
+    passes
 }
 
 fn question(examples: &Examples, index: usize) -> Result<Value> {
@@ -60,8 +115,7 @@ fn question(examples: &Examples, index: usize) -> Result<Value> {
 }
 
 /// The first loss shows that the models agree, and the second that their updates do.
-pub fn loss_gap(ours: &Outcome, theirs: &Outcome, precision: Precision) -> Result<f64> {
-    let tolerance = if precision == Precision::F32 { 1e-3 } else { 5e-2 };
+pub fn loss_gap(ours: &Outcome, theirs: &Outcome, tolerance: f64) -> Result<f64> {
     let (ours, theirs) = (&ours.losses, &theirs.losses);
     let gaps: Vec<_> = ours.iter().zip(theirs).map(|(a, b)| (a / b - 1.0).abs()).collect();
     ensure!(
@@ -77,9 +131,22 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_peer_gets_its_fastest_micro_batch_that_fits() {
+        for (peak, most, expected) in [(400, 6400, 400), (25, 6400, 25), (3200, 800, 800)] {
+            let run = |tokens: usize, _: &Updates| {
+                ensure!(tokens <= most, "out of memory");
+                let per_second = -(tokens as f64 / f64::from(peak)).ln().abs();
+                Ok(Outcome { per_second, peak_mb: Some(tokens as f64), ..Outcome::default() })
+            };
+            let best = fastest(100, |tokens| vec![vec![vec![tokens]]], run).unwrap();
+            assert_eq!(best.peak_mb, Some(f64::from(expected)));
+        }
+    }
+
+    #[test]
     fn a_peer_with_other_losses_is_refused() {
         let with = |losses: &[f64]| Outcome { losses: losses.to_vec(), ..Outcome::default() };
-        let gap = |theirs: &[f64]| loss_gap(&with(&[2.0, 1.0]), &with(theirs), Precision::F32);
+        let gap = |theirs: &[f64]| loss_gap(&with(&[2.0, 1.0]), &with(theirs), 1e-3);
         assert_eq!(gap(&[2.0, 1.0]).unwrap(), 0.0);
         for theirs in [&[2.0, 1.01][..], &[2.0], &[f64::NAN, 1.0]] {
             assert!(gap(theirs).is_err(), "{theirs:?}");

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use vcr_models::ModelConfig;
 use vcr_train::Settings;
@@ -70,11 +70,7 @@ impl Workload {
     pub fn lay_out(&self, folder: &Path, changes: &[String]) -> Result<Request> {
         let mut settings = Settings::preset(self.preset)?;
         settings.train.batch = self.batch.unwrap_or(settings.train.batch);
-        for change in changes {
-            let (key, value) = change.split_once('=').context("--set takes KEY=VALUE")?;
-            settings = settings.with(key, value)?;
-        }
-        settings.validate()?;
+        settings = crate::changed(settings, changes)?;
 
         let (mut dataset, encoder) = (Dataset::of(self.questions), folder.join("encoder"));
         match self.work {

@@ -16,7 +16,7 @@ use crate::generated::{self, Stores};
 use crate::process::{memory, reserved_on_gpu};
 
 /// The passes of each update, as lists of questions.
-type Updates = Vec<Vec<Vec<usize>>>;
+pub type Updates = Vec<Vec<Vec<usize>>>;
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -24,10 +24,12 @@ pub struct Outcome {
     pub per_second: f64,
     /// On the CPU, resident beyond what the program holds at its start. On a GPU, reserved.
     pub peak_mb: Option<f64>,
+    /// On a GPU, mostly compiling and tuning.
+    pub warm_up_seconds: Option<f64>,
     pub alignment_share: Option<f64>,
     /// Of a proof's steps.
     pub losses: Vec<f64>,
-    /// What the peer is to run, untimed and then timed.
+    /// The passes that were run, untimed and then timed.
     pub warm_up: Updates,
     pub timed: Updates,
 }
@@ -62,10 +64,15 @@ impl Worker {
             Work::Eval => vec![stepper.inference_batches()],
             _ => questions.chunks(settings.train.batch).map(|q| stepper.micro_batches(q)).collect(),
         };
-        // A GPU compiles and tunes kernels for each new shape; the CPU only has memory to fetch.
-        outcome.warm_up = match reserved_on_gpu(device) {
-            Some(_) => outcome.timed.clone(),
-            None => vec![vec![outcome.timed[0][0].clone()]],
+        // A GPU compiles and tunes kernels, and the CPU only has memory to fetch. The GPU's warm-up
+        // groups the questions in another way, so that the timed passes meet new shapes, as a run does.
+        let mut mixed = questions.clone();
+        mixed.sort_by_key(|question| question % 3);
+        let others = mixed.chunks(settings.train.batch).map(|q| stepper.micro_batches(q));
+        outcome.warm_up = match (reserved_on_gpu(device), work) {
+            (Some(_), Work::Eval) => vec![others.flatten().collect()],
+            (Some(_), _) => others.collect(),
+            (None, _) => vec![vec![outcome.timed[0][0].clone()]],
         };
         let mut time = |updates: &Updates| {
             seconds(|| match work {
@@ -73,7 +80,7 @@ impl Worker {
                 _ => stepper.train(updates).map(drop),
             })
         };
-        time(&outcome.warm_up)?;
+        outcome.warm_up_seconds = Some(time(&outcome.warm_up)?);
         let taken = time(&outcome.timed)?;
         outcome.per_second = questions.len() as f64 / taken;
         if *work == Work::Train {
@@ -105,7 +112,6 @@ impl Job for Worker {
     type Output = ();
 
     fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<()> {
-        vcr_train::keep_freed_memory();
         let at_start = memory("self", "VmRSS");
         let outcome = match self.request.work {
             Work::Words | Work::Regions => {

@@ -45,12 +45,9 @@ impl<B: Backend> Candidates<B> {
 
     /// The maps of the correct choices, `[batch, 1, maps, objects]`.
     fn correct(&self) -> Tensor<B, 4> {
-        let [batch, choices, maps, objects] = self.maps.dims();
-        let first_choices = Tensor::arange(0..batch as i64, &self.labels.device()) * choices as i64;
-        widen(self.maps.clone())
-            .reshape([batch * choices, maps * objects])
-            .select(0, first_choices + self.labels.clone())
-            .reshape([batch, 1, maps, objects])
+        // The gradient of `select` would be a serial kernel on a GPU.
+        let is_wrong = self.is_correct().bool_not().unsqueeze_dim::<4>(3).expand(self.maps.dims());
+        widen(self.maps.clone()).mask_fill(is_wrong, 0.0).sum_dim(1)
     }
 
     /// True at the correct choices, `[batch, choices, 1]`.

@@ -25,7 +25,6 @@ pub struct WordEncoder<B: Backend> {
     layers: Vec<TransformerLayer<B>>,
     config: BertConfig,
     max_pieces: usize,
-    device: B::Device,
 }
 
 /// One candidate as BERT reads it.
@@ -66,7 +65,6 @@ impl<B: Backend> WordEncoder<B> {
             layers: (0..config.num_hidden_layers - 1).map(layer).collect::<Result<_>>()?,
             config,
             max_pieces,
-            device: device.clone(),
         })
     }
 
@@ -101,13 +99,7 @@ impl<B: Backend> WordEncoder<B> {
             tokens.push_sequence(sequence.tokens.iter().copied());
             lengths.push(sequence.tokens.len());
         }
-        let packing = Packing::new(
-            &lengths,
-            0,
-            self.config.num_attention_heads,
-            Padding::Exact,
-            &self.device,
-        );
+        let packing = Packing::new(&lengths, 0, self.config.num_attention_heads, Padding::Exact);
         let embedded = self.embeddings.forward(&tokens, None);
         to_host(self.layers.iter().fold(embedded, |states, layer| layer.forward(states, &packing)))
     }

@@ -13,6 +13,7 @@ use super::resnet::{Colours, ResNet, STRIDE};
 use super::roi_align::{BINS, roi_align_interleaved};
 use super::{RegionEncoder, to_host};
 use crate::Result;
+use crate::layers::exact_product;
 use crate::weights::Weights;
 
 const SHORT_SIDE: u32 = 600;
@@ -83,9 +84,11 @@ impl<B: Backend> MaskedEncoder<B> {
             // A convolution of dilation 2 is a plain one on each of the four interleaved grids.
             let cells = self.resnet.head(roi_align_interleaved(map.clone(), boxes));
             let weights = Tensor::<B, 1>::from_floats(weights, &map.device());
-            (weights.reshape([boxes.len(), 1, SIDE * SIDE]))
-                .matmul(cells.reshape([boxes.len(), SIDE * SIDE, self.width()]))
-                .squeeze_dim(1)
+            exact_product(
+                weights.reshape([boxes.len(), 1, SIDE * SIDE]),
+                cells.reshape([boxes.len(), SIDE * SIDE, self.width()]),
+            )
+            .squeeze_dim(1)
         });
         features.flat_map(to_host).collect()
     }

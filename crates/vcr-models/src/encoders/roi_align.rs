@@ -2,6 +2,8 @@
 
 use burn::prelude::*;
 
+use crate::layers::exact_product;
+
 /// Bins per side.
 pub const BINS: usize = 7;
 
@@ -51,9 +53,14 @@ fn sample<B: Backend>(map: Tensor<B, 3>, grids: impl Iterator<Item = [Axis; 2]>)
         }
     }
     let bins = weights.len() / (height * width);
-    (Tensor::<B, 2>::from_data(TensorData::new(weights, [bins, height * width]), &map.device()))
-        .matmul(map.reshape([height * width, channels]))
-        .reshape([bins / (BINS * BINS), BINS, BINS, channels])
+    let weights =
+        Tensor::from_data(TensorData::new(weights, [1, bins, height * width]), &map.device());
+    exact_product(weights, map.reshape([1, height * width, channels])).reshape([
+        bins / (BINS * BINS),
+        BINS,
+        BINS,
+        channels,
+    ])
 }
 
 /// `samples` says how often a bin of some size is sampled.

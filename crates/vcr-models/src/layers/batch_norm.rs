@@ -46,7 +46,11 @@ impl<B: Backend> BatchNorm<B> {
 }
 
 fn follow<B: Backend>(state: &RunningState<Tensor<B, 1>>, newest: Tensor<B, 2>) {
-    let old = state.value().set_require_grad(false).to_device(&newest.device());
+    let old = state.value().set_require_grad(false);
+    // Replicas share the state, and only those on its device keep it, as in PyTorch.
+    if old.device() != newest.device() {
+        return;
+    }
     let new = old.clone() * (1.0 - MOMENTUM) + newest.detach().squeeze_dim(0) * MOMENTUM;
     state.update(old.mask_where(new.clone().is_finite(), new));
     state.value_sync();
@@ -57,8 +61,8 @@ mod tests {
     use burn::module::AutodiffModule;
     use burn::tensor::Tolerance;
 
-    use super::super::fused::testing::Cpu;
     use super::*;
+    use crate::kernels::tests::Cpu;
 
     #[test]
     fn evaluation_uses_the_statistics_of_every_finite_batch() {

@@ -7,7 +7,7 @@ use burn::nn::{
 };
 use burn::prelude::*;
 
-use super::{LayerNorm, MAX_POSITIONS, indices};
+use super::{LayerNorm, MAX_POSITIONS, select_rows};
 use crate::error::{require, require_dropout, require_size};
 use crate::weights::Weights;
 use crate::{Error, Result};
@@ -174,9 +174,7 @@ impl<B: Backend> TextEmbeddings<B> {
     /// Returns `[tokens, width]`, before dropout. Any `shift` is added to the words.
     pub fn forward(&self, tokens: &TextTokens, shift: Option<Tensor<B, 2>>) -> Tensor<B, 2> {
         let look_up = |table: &Embedding<B>, rows: &[usize]| {
-            let table = table.weight.val();
-            let rows = indices(rows.iter().copied(), &table.device());
-            table.select(0, rows)
+            select_rows(table.weight.val(), rows.iter().copied())
         };
         self.norm.forward(
             shift.into_iter().fold(look_up(&self.word_embeddings, &tokens.ids), Tensor::add)

@@ -1,40 +1,64 @@
-//! Layers that treat each row alone: a kernel where there is one, and otherwise the plain form.
+//! Layers that treat each row alone. Each returns the type of number that it is given.
+
+use std::ops::Range;
 
 use burn::module::Param;
 use burn::nn::{Dropout, Linear};
 use burn::prelude::*;
-use burn::tensor::TensorPrimitive;
 
-use super::fused::{self, Mask};
-use super::product;
+use super::{Precision, product_type};
+use crate::kernels::{self, Dense, Layer, Mask, Prepared, Tail};
 
 pub fn linear<B: Backend>(layer: &Linear<B>, input: Tensor<B, 2>) -> Tensor<B, 2> {
-    affine(input, layer.weight.val(), layer.bias.as_ref().map(Param::val))
+    dense(&[layer], input, Tail::None, Vec::new())
 }
 
-/// `input · weight + bias`
-pub fn affine<B: Backend>(
+/// In f32 whatever the precision, for scores and coordinates.
+pub fn exact_linear<B: Backend>(layer: &Linear<B>, input: Tensor<B, 2>) -> Tensor<B, 2> {
+    Precision::F32.during(|| linear(layer, input))
+}
+
+/// The outputs of equally large layers, side by side.
+pub fn joined_linear<B: Backend>(layers: &[&Linear<B>], input: Tensor<B, 2>) -> Tensor<B, 2> {
+    dense(layers, input, Tail::None, Vec::new())
+}
+
+pub fn linear_gelu<B: Backend>(layer: &Linear<B>, input: Tensor<B, 2>) -> Tensor<B, 2> {
+    dense(&[layer], input, Tail::Gelu, Vec::new())
+}
+
+/// What a layer makes of the inputs `columns` alone, with or without its bias.
+pub fn partial_linear<B: Backend>(
+    layer: &Linear<B>,
     input: Tensor<B, 2>,
-    weight: Tensor<B, 2>,
-    bias: Option<Tensor<B, 1>>,
+    columns: Range<usize>,
+    with_bias: bool,
 ) -> Tensor<B, 2> {
-    if fused::is_available::<B>() {
-        let bias = bias.unwrap_or_else(|| Tensor::zeros([weight.dims()[1]], &weight.device()));
-        return fused::run([input, weight, bias.unsqueeze()], fused::affine);
-    }
-    bias.into_iter().fold(product(input, weight), |sum, bias| sum + bias.unsqueeze())
+    let bias = layer.bias.as_ref().filter(|_| with_bias).map(row);
+    let has_bias = bias.is_some();
+    let prepared = Prepared::of(layer.weight.id, [columns.start, columns.end, has_bias.into()]);
+    let inputs = [input, layer.weight.val().slice_dim(0, columns)].into_iter().chain(bias);
+    Dense { parts: 1, has_bias, tail: Tail::None, factors: product_type(), prepared }
+        .apply(inputs.collect())
 }
 
-pub fn gelu<B: Backend>(input: Tensor<B, 2>) -> Tensor<B, 2> {
-    match fused::is_available::<B>() {
-        true => fused::run([input], fused::gelu),
-        false => plain_gelu(input),
-    }
+fn dense<B: Backend>(
+    layers: &[&Linear<B>],
+    input: Tensor<B, 2>,
+    tail: Tail,
+    tail_inputs: Vec<Tensor<B, 2>>,
+) -> Tensor<B, 2> {
+    let (parts, has_bias) = (layers.len(), layers[0].bias.is_some());
+    let prepared = Prepared::of(layers[0].weight.id, [0, 0, parts]);
+    let mut inputs = vec![input];
+    inputs.extend(layers.iter().map(|layer| layer.weight.val()));
+    inputs.extend(layers.iter().flat_map(|layer| &layer.bias).map(row));
+    inputs.extend(tail_inputs);
+    Dense { parts, has_bias, tail, factors: product_type(), prepared }.apply(inputs)
 }
 
-/// On a GPU, Burn's GELU takes its gradient from the tanh approximation, which is off by 1e-3.
-fn plain_gelu<B: Backend>(x: Tensor<B, 2>) -> Tensor<B, 2> {
-    ((x.clone() * std::f64::consts::FRAC_1_SQRT_2).erf() * 0.5 + 0.5) * x
+fn row<B: Backend>(values: &Param<Tensor<B, 1>>) -> Tensor<B, 2> {
+    values.val().unsqueeze()
 }
 
 /// Whether `layer` drops anything: only in training.
@@ -42,10 +66,14 @@ pub fn is_active<B: Backend>(layer: &Dropout, device: &B::Device) -> bool {
     B::ad_enabled(device) && layer.prob > 0.0
 }
 
+pub fn draw_mask<B: Backend>(layer: &Dropout, device: &B::Device) -> Option<Mask> {
+    is_active::<B>(layer, device).then(|| Mask::draw(layer.prob))
+}
+
 pub fn dropout<B: Backend>(layer: &Dropout, input: Tensor<B, 2>) -> Tensor<B, 2> {
-    match fused::is_available::<B>() && is_active::<B>(layer, &input.device()) {
-        true => fused::run([input], |input| fused::dropout(input, Mask::draw(layer.prob))),
-        false => layer.forward(input),
+    match draw_mask::<B>(layer, &input.device()) {
+        Some(mask) => kernels::Dropout(mask).apply(vec![input]),
+        None => input,
     }
 }
 
@@ -68,48 +96,23 @@ impl<B: Backend> LayerNorm<B> {
     }
 
     pub fn forward(&self, input: Tensor<B, 2>) -> Tensor<B, 2> {
-        let inputs = [input, self.gamma.val().unsqueeze(), self.beta.val().unsqueeze()];
-        match fused::is_available::<B>() {
-            true => fused::run(inputs, |inputs| fused::layer_norm(inputs, self.epsilon as f32)),
-            false => plain_layer_norm(inputs, self.epsilon),
-        }
+        kernels::LayerNorm { epsilon: self.epsilon }.apply(vec![
+            input,
+            row(&self.gamma),
+            row(&self.beta),
+        ])
     }
-}
 
-fn plain_layer_norm<B: Backend>(
-    [input, gain, shift]: [Tensor<B, 2>; 3],
-    epsilon: f64,
-) -> Tensor<B, 2> {
-    let [gain, shift] = [gain, shift].map(|row| row.squeeze_dim::<1>(0).into_primitive().tensor());
-    let output = B::layer_norm(input.into_primitive().tensor(), gain, Some(shift), epsilon);
-    Tensor::from_primitive(TensorPrimitive::Float(output))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::super::fused::testing::{Cpu, assert_same};
-    use super::*;
-
-    /// The second spans several of a kernel's chunks.
-    const SHAPES: [[usize; 2]; 2] = [[3, 5], [2000, 37]];
-
-    #[test]
-    fn kernels_equal_their_plain_forms() {
-        assert!(fused::is_available::<Cpu>());
-        for shape @ [_, width] in SHAPES {
-            assert_same(
-                [shape, [width, 70], [1, 70]],
-                |[x, weight, bias]| affine(x, weight, Some(bias.squeeze_dim(0))),
-                |[x, weight, bias]| x.matmul(weight) + bias,
-            );
-            assert_same([shape], |[x]| gelu(x * 6.0), |[x]| plain_gelu(x * 6.0));
-            assert_same(
-                [shape, [1, width], [1, width]],
-                |inputs| fused::run(inputs, |inputs| fused::layer_norm(inputs, 0.01)),
-                |inputs| plain_layer_norm(inputs, 0.01),
-            );
-            let masked = |x| fused::run([x], |x| fused::dropout(x, Mask::new([1, 2], 0.3)));
-            assert_same([shape], |[x]| masked(x), |[x]| masked(x.ones_like()) * x);
-        }
+    /// `self(dropout(layer(input)) + residual)`, as one operation.
+    pub fn after_linear(
+        &self,
+        layer: &Linear<B>,
+        dropout: &Dropout,
+        input: Tensor<B, 2>,
+        residual: Tensor<B, 2>,
+    ) -> Tensor<B, 2> {
+        let tail =
+            Tail::Norm { mask: draw_mask::<B>(dropout, &input.device()), epsilon: self.epsilon };
+        dense(&[layer], input, tail, vec![residual, row(&self.gamma), row(&self.beta)])
     }
 }

@@ -5,7 +5,8 @@ use burn::prelude::*;
 use vcr_data::batch::{Padding, TaskInput};
 
 use super::{
-    BiLstm, ObjectRows, Sentences, affine, dropout, indices, is_active, linear, masked_softmax,
+    BiLstm, ObjectRows, Sentences, dropout, exact_product, is_active, linear, masked_softmax,
+    narrow, partial_linear, select_rows,
 };
 
 /// A model's layers for that. It lends them, so that their names in a checkpoint are its own.
@@ -25,13 +26,12 @@ pub struct Grounded<B: Backend> {
     /// `[tokens, width]`
     pub states: Tensor<B, 2>,
     ties: Tensor<B, 2>,
-    tie_of_token: Tensor<B, 1, Int>,
 }
 
 impl<B: Backend> Grounded<B> {
     /// Each token's object, `[tokens, width]`.
     pub fn objects(&self) -> Tensor<B, 2> {
-        self.ties.clone().select(0, self.tie_of_token.clone())
+        select_rows(self.ties.clone(), self.sentences.tie_of_token.iter().copied())
     }
 }
 
@@ -39,15 +39,15 @@ impl<B: Backend> Grounding<'_, B> {
     pub fn read(&self, input: &TaskInput<B>, objects: &ObjectRows<B>) -> Grounded<B> {
         let (sentences, device) =
             (Sentences::new(input, self.word_embeddings.is_some()), input.device());
-        let rows = |rows: &[usize]| indices(rows.iter().copied(), &device);
+        let select = |table, rows: &[usize]| select_rows(table, rows.iter().copied());
         let words = match (self.word_embeddings, &input.word_features) {
-            (Some(table), _) => table.weight.val().select(0, rows(&sentences.ids)),
+            (Some(table), _) => select(table.weight.val(), &sentences.ids),
             (None, Some(features)) => features.clone(),
             (None, None) => {
                 panic!("this model was built for frozen word features, and the batch has none")
             }
         };
-        let mut ties = objects.vectors.clone().select(0, rows(&sentences.ties.objects));
+        let mut ties = select(objects.vectors.clone(), &sentences.ties.objects);
         if self.only_tags {
             ties = ties
                 * Tensor::<B, 1>::from_floats(&sentences.ties.tags[..], &device).unsqueeze_dim(1);
@@ -62,20 +62,20 @@ impl<B: Backend> Grounding<'_, B> {
 
         // Most of a sentence's words share one object, so that half of the input is projected once
         // per tie. Apart, frozen words also need no gradient.
-        let (tie_of_token, word_width) = (rows(&sentences.tie_of_token), words.dims()[1]);
+        let (words, beside, matched) = (narrow(words), narrow(beside), matched.map(narrow));
+        let word_width = words.dims()[1];
         let project = |layer: &Linear<B>| {
-            let (weight, bias) = (layer.weight.val(), layer.bias.as_ref().map(|bias| bias.val()));
-            let [of_word, of_object] = [0..word_width, word_width..weight.dims()[0]]
-                .map(|rows| weight.clone().slice_dim(0, rows));
-            let of_ties = affine(beside.clone(), of_object.clone(), bias);
-            let sum =
-                affine(words.clone(), of_word, None) + of_ties.select(0, tie_of_token.clone());
-            matched
-                .iter()
-                .fold(sum, |sum, matched| sum + affine(matched.clone(), of_object.clone(), None))
+            let objects = word_width..layer.weight.dims()[0];
+            let of_ties = partial_linear(layer, beside.clone(), objects.clone(), true);
+            let sum = partial_linear(layer, words.clone(), 0..word_width, false)
+                + select(of_ties, &sentences.tie_of_token);
+            match &matched {
+                Some(matched) => sum + partial_linear(layer, matched.clone(), objects, false),
+                None => sum,
+            }
         };
-        let states = self.lstm.forward(project, &sentences.lengths, input.padding);
-        Grounded { sentences, states, ties, tie_of_token }
+        let states = self.lstm.forward(project, &sentences.lengths);
+        Grounded { sentences, states, ties }
     }
 }
 
@@ -88,10 +88,10 @@ fn matched_objects<B: Backend>(
     let (probes, vectors) =
         (sentences.by_question(probes).states, objects.pad(objects.vectors.clone()));
     let weights = masked_softmax(
-        probes.matmul(vectors.clone().transpose()),
+        exact_product(probes, vectors.clone().transpose()),
         objects.mask.clone().unsqueeze_dim(1),
     );
-    sentences.pack(weights.matmul(vectors))
+    sentences.pack(exact_product(weights, vectors))
 }
 
 /// Dropout with one mask for all the rows that have the same owner.
@@ -107,5 +107,5 @@ pub fn dropout_by_sentence<B: Backend>(
     }
     let sentences = owners.iter().max().map_or(0, |last| last + 1);
     let masks = dropout(layer, Tensor::ones([padding.round(sentences), rows.dims()[1]], &device));
-    rows * masks.select(0, indices(owners.iter().copied(), &device))
+    rows * select_rows(masks, owners.iter().copied())
 }

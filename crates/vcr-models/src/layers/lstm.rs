@@ -4,11 +4,9 @@
 use burn::module::Param;
 use burn::nn::{Initializer, Linear, LinearConfig};
 use burn::prelude::*;
-use burn::tensor::activation::sigmoid;
 
-use vcr_data::batch::Padding;
-
-use super::{fused, indices, orthogonal, product, starts, xavier};
+use super::{narrow, orthogonal, product_type, widen, xavier};
+use crate::kernels::{Layer, Lstm, Prepared};
 
 #[derive(Module, Debug)]
 pub struct BiLstm<B: Backend> {
@@ -60,79 +58,14 @@ impl<B: Backend> BiLstm<B> {
         &self,
         project: impl Fn(&Linear<B>) -> Tensor<B, 2>,
         lengths: &[usize],
-        padding: Padding,
     ) -> Tensor<B, 2> {
-        let directions = [(&self.forward, false), (&self.reverse, true)];
-        let states = directions.map(|(direction, is_reverse)| {
-            let inputs = [project(&direction.input), direction.recurrent.weight.val()];
-            let steps = steps(lengths, is_reverse);
-            match fused::is_available::<B>() {
-                true => fused::run(inputs, |inputs| fused::lstm(inputs, &steps)),
-                false => plain_lstm(inputs, &steps, padding),
-            }
-        });
-        Tensor::cat(states.to_vec(), 1)
+        let directions = [&self.forward, &self.reverse];
+        let gates = directions.map(|direction| narrow(project(&direction.input)));
+        let weights = directions.map(|direction| direction.recurrent.weight.val());
+        let prepared = Prepared::of(self.forward.recurrent.weight.id, [0; 3]);
+        let lstm = Lstm { lengths: lengths.to_vec(), factors: product_type(), prepared };
+        widen(lstm.apply(gates.into_iter().chain(weights).collect()))
     }
-}
-
-/// The tokens of each time step. With the longest sequence first, those still running at any step
-/// are a prefix.
-fn steps(lengths: &[usize], is_reverse: bool) -> Vec<Vec<usize>> {
-    let mut sequences: Vec<_> = starts(lengths).into_iter().zip(lengths.iter().copied()).collect();
-    sequences.sort_by_key(|&(_, length)| std::cmp::Reverse(length));
-    let step = |time: usize| {
-        let running = sequences.iter().take_while(|&&(_, length)| length > time);
-        running
-            .map(|(start, length)| start + if is_reverse { length - 1 - time } else { time })
-            .collect()
-    };
-    (0..sequences[0].1).map(step).collect()
-}
-
-fn plain_lstm<B: Backend>(
-    [inputs, recurrent]: [Tensor<B, 2>; 2],
-    steps: &[Vec<usize>],
-    padding: Padding,
-) -> Tensor<B, 2> {
-    let running: Vec<_> = steps.iter().map(|step| padding.round(step.len())).collect();
-    let (mut by_time, mut by_token) = (Vec::new(), vec![0; inputs.dims()[0]]);
-    for (step, rows) in steps.iter().zip(&running) {
-        (by_time.len()..).zip(step).for_each(|(row, &token)| by_token[token] = row);
-        by_time.extend(step.iter().copied().chain(std::iter::repeat(0)).take(*rows));
-    }
-
-    let device = inputs.device();
-    let mut states: Vec<Tensor<B, 2>> = Vec::with_capacity(running.len());
-    let mut cell: Option<Tensor<B, 2>> = None;
-    for mut gates in split_rows(inputs.select(0, indices(by_time, &device)), &running) {
-        let [rows, width] = gates.dims();
-        let still_running =
-            |t: Tensor<B, 2>| if t.dims()[0] == rows { t } else { t.narrow(0, 0, rows) };
-        if let Some(state) = states.last() {
-            gates = gates + product(still_running(state.clone()), recurrent.clone());
-        }
-        let [input, forget, update, output] =
-            [0, 1, 2, 3].map(|gate| gates.clone().narrow(1, gate * width / 4, width / 4));
-        let mut next = sigmoid(input) * update.tanh();
-        if let Some(cell) = cell {
-            next = next + sigmoid(forget) * still_running(cell);
-        }
-        states.push(sigmoid(output) * next.clone().tanh());
-        cell = Some(next);
-    }
-    Tensor::cat(states, 0).select(0, indices(by_token, &device))
-}
-
-/// Splits by halves, because the backward of each slice fills a tensor as large as its source.
-fn split_rows<B: Backend>(rows: Tensor<B, 2>, counts: &[usize]) -> Vec<Tensor<B, 2>> {
-    if counts.len() == 1 {
-        return vec![rows];
-    }
-    let (early, late) = counts.split_at(counts.len() / 2);
-    let middle: usize = early.iter().sum();
-    let mut parts = split_rows(rows.clone().slice_dim(0, ..middle), early);
-    parts.extend(split_rows(rows.slice_dim(0, middle..), late));
-    parts
 }
 
 #[cfg(test)]
@@ -142,6 +75,7 @@ mod tests {
     use burn_flex::Flex;
 
     use super::*;
+    use crate::layers::starts;
 
     fn as_burn_lstm(direction: &Direction<Flex>) -> Lstm<Flex> {
         let part = |linear: &Linear<Flex>, gate: usize| Linear {
@@ -162,31 +96,13 @@ mod tests {
     }
 
     #[test]
-    fn the_kernel_equals_the_plain_form() {
-        let many: Vec<_> = (0..300).map(|sequence| 1 + sequence * 7 % 11).collect();
-        for (lengths, padding) in
-            [(&[1][..], Padding::Exact), (&[4, 1], Padding::Exact), (&many, Padding::Buckets)]
-        {
-            let steps = steps(lengths, true);
-            fused::testing::assert_same(
-                [[lengths.iter().sum(), 36], [9, 36]],
-                |[x, w]| {
-                    fused::run([x, w.clone() * 0.3], |x| fused::lstm(x, &steps))
-                        + w.mean().unsqueeze()
-                },
-                |[x, w]| plain_lstm([x, w.clone() * 0.3], &steps, padding) + w.mean().unsqueeze(),
-            );
-        }
-    }
-
-    #[test]
     fn equals_burns_lstm_on_each_sequence_alone() {
         let device = Default::default();
         Flex::seed(&device, 0);
         let lengths = [2, 5, 1, 5, 3];
         let lstm = BiLstm::<Flex>::new(5, 3, &device);
         let tokens = Tensor::random([16, 5], Distribution::Normal(0.0, 1.0), &device);
-        let states = lstm.forward(|input| input.forward(tokens.clone()), &lengths, Padding::Exact);
+        let states = lstm.forward(|input| input.forward(tokens.clone()), &lengths);
 
         for (start, length) in starts(&lengths).into_iter().zip(lengths) {
             let alone = tokens.clone().narrow(0, start, length).unsqueeze::<3>();

@@ -6,7 +6,6 @@ mod batch_norm;
 mod bert;
 mod convolution;
 mod dense;
-mod fused;
 mod grounding;
 mod initial;
 mod lstm;
@@ -14,6 +13,7 @@ mod objects;
 mod packing;
 mod precision;
 mod pretrained;
+mod rows;
 mod sentences;
 mod stream;
 mod transformer;
@@ -24,15 +24,21 @@ use burn::tensor::activation::softmax;
 pub(crate) use batch_norm::BatchNorm;
 pub(crate) use bert::{BertConfig, TextEmbeddings, TextTokens};
 pub(crate) use convolution::{Convolution, max_pool};
-pub(crate) use dense::{LayerNorm, affine, dropout, gelu, is_active, linear};
+pub(crate) use dense::{
+    LayerNorm, draw_mask, dropout, exact_linear, is_active, joined_linear, linear, linear_gelu,
+    partial_linear,
+};
 pub(crate) use grounding::{Grounding, dropout_by_sentence};
 pub(crate) use initial::{orthogonal, xavier};
 pub(crate) use lstm::BiLstm;
 pub(crate) use objects::ObjectRows;
-pub(crate) use packing::{Packing, padded_rows};
+pub(crate) use packing::{Packing, key_bias, padded_rows};
 pub use precision::Precision;
-pub(crate) use precision::product;
+#[cfg(all(test, feature = "wgpu"))]
+pub(crate) use precision::with_product_type;
+pub(crate) use precision::{exact_product, narrow, product, product_type, widen};
 pub(crate) use pretrained::with_first_rows;
+pub(crate) use rows::{max_over_rows, select_rows, sum_rows};
 pub(crate) use sentences::{Sentences, Text};
 pub use stream::{Loss, MAX_POSITIONS, Maps};
 pub(crate) use stream::{Stream, present};
@@ -45,15 +51,6 @@ pub fn masked_softmax<B: Backend, const D: usize>(
 ) -> Tensor<B, D> {
     let hidden = mask.bool_not().expand(scores.shape());
     softmax(scores.mask_fill(hidden, f32::NEG_INFINITY), D - 1)
-}
-
-/// Row numbers for `select`.
-pub(crate) fn indices<B: Backend>(
-    values: impl IntoIterator<Item = usize>,
-    device: &B::Device,
-) -> Tensor<B, 1, Int> {
-    let values: Vec<_> = values.into_iter().map(|value| value as i32).collect();
-    Tensor::from_ints(&values[..], device)
 }
 
 /// Where each of several consecutive runs begins.

@@ -3,52 +3,75 @@
 use std::cell::Cell;
 
 use burn::prelude::*;
-use burn::tensor::FloatDType;
+use burn::tensor::{DType, Element, FloatDType};
+use fused_ops::Target;
 
-/// The numbers that the built-in backbones multiply matrices in. Weights, their gradients, norms
-/// and softmaxes stay f32.
+use crate::kernels::{self, Layer, Product};
+
+/// The numbers that the built-in backbones multiply matrices in. Weights, their gradients and the
+/// arithmetic of norms and softmaxes stay f32.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Precision {
-    /// 32 bits throughout.
+    /// 32 bits. CUDA's tensor cores, from Ampere on, round a product's factors to TF32.
     #[default]
     F32,
-    /// bfloat16 for the factors and the result of each large product.
+    /// bfloat16 for each large product and, on a GPU, for the states between them.
     Bf16,
 }
 
 thread_local! {
-    static CURRENT: Cell<Precision> = const { Cell::new(Precision::F32) };
+    static CURRENT: Cell<DType> = const { Cell::new(DType::F32) };
 }
 
 impl Precision {
     /// Runs a forward pass in this precision. Its backward pass follows it.
     pub fn during<T>(self, forward: impl FnOnce() -> T) -> T {
-        struct Restore(Precision);
-        impl Drop for Restore {
-            fn drop(&mut self) {
-                CURRENT.set(self.0);
-            }
+        match self {
+            Self::F32 => with_product_type(DType::F32, forward),
+            Self::Bf16 => with_product_type(DType::BF16, forward),
         }
-        let _restore = Restore(CURRENT.replace(self));
-        forward()
     }
 }
 
-pub fn is_reduced() -> bool {
-    CURRENT.get() != Precision::F32
-}
-
-/// A matrix product in the current precision.
-pub fn product<B: Backend, const D: usize>(
-    left: Tensor<B, D>,
-    right: Tensor<B, D>,
-) -> Tensor<B, D> {
-    match CURRENT.get() {
-        Precision::F32 => left.matmul(right),
-        Precision::Bf16 => {
-            left.cast(FloatDType::BF16).matmul(right.cast(FloatDType::BF16)).cast(FloatDType::F32)
+pub fn with_product_type<T>(dtype: DType, forward: impl FnOnce() -> T) -> T {
+    struct Restore(DType);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            CURRENT.set(self.0);
         }
     }
+    let _restore = Restore(CURRENT.replace(dtype));
+    forward()
+}
+
+/// The type of a large product's factors.
+pub fn product_type() -> DType {
+    CURRENT.get()
+}
+
+/// Casts states to the products' type, where the kernels can keep them in it. Burn's own
+/// operations do not mix types, so [`widen`] them before any of those sees them beside f32.
+pub fn narrow<B: Backend>(states: Tensor<B, 2>) -> Tensor<B, 2> {
+    if kernels::target::<B>() == Some(Target::Gpu) { cast(states, product_type()) } else { states }
+}
+
+pub fn widen<B: Backend>(states: Tensor<B, 2>) -> Tensor<B, 2> {
+    cast(states, B::FloatElem::dtype())
+}
+
+/// Adds no step to the autodiff graph if there is nothing to do.
+fn cast<B: Backend>(states: Tensor<B, 2>, dtype: DType) -> Tensor<B, 2> {
+    if states.dtype() == dtype { states } else { states.cast(FloatDType::from(dtype)) }
+}
+
+/// A batch of matrix products in the current precision. The result is f32.
+pub fn product<B: Backend>(left: Tensor<B, 3>, right: Tensor<B, 3>) -> Tensor<B, 3> {
+    Product { factors: product_type() }.apply(vec![left, right])
+}
+
+/// The same in f32, whatever the precision.
+pub fn exact_product<B: Backend>(left: Tensor<B, 3>, right: Tensor<B, 3>) -> Tensor<B, 3> {
+    Product { factors: DType::F32 }.apply(vec![left, right])
 }

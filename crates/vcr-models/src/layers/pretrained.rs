@@ -6,7 +6,7 @@ use burn::module::Param;
 use burn::nn::{Embedding, Linear};
 use burn::prelude::*;
 
-use super::{BertConfig, MAX_POSITIONS, TextEmbeddings, TransformerLayer, indices};
+use super::{BertConfig, MAX_POSITIONS, TextEmbeddings, TransformerLayer, select_rows};
 use crate::Result;
 use crate::error::require;
 
@@ -44,7 +44,6 @@ impl BertConfig {
         }
 
         let known = weights.load("embeddings.", TextEmbeddings::new(&bert, device))?;
-        let types = indices(types.iter().copied(), device);
         let table = |whole: Embedding<B>, first| Embedding {
             weight: Param::from_tensor(with_first_rows(whole.weight.val(), first).detach()),
         };
@@ -56,7 +55,7 @@ impl BertConfig {
             ),
             token_type_embeddings: table(
                 own.token_type_embeddings,
-                known.token_type_embeddings.weight.val().select(0, types),
+                select_rows(known.token_type_embeddings.weight.val(), types.iter().copied()),
             ),
             norm: known.norm,
         };

@@ -5,7 +5,7 @@ use std::ops::Range;
 use burn::prelude::*;
 use vcr_data::batch::{Padding, Piece, TaskInput};
 
-use super::{indices, padded_rows, starts};
+use super::{exact_product, padded_rows, select_rows, starts};
 
 /// Each candidate's query and response, packed question by question and followed by any filler.
 #[derive(Default)]
@@ -112,8 +112,7 @@ impl Sentences {
         let firsts = (0..).step_by(padded.dims()[1]).zip(&self.questions);
         let rows =
             firsts.flat_map(|(first, tokens)| first..first + tokens).chain(std::iter::repeat(0));
-        let rows = indices(rows.take(self.ids.len()), &padded.device());
-        padded.flatten::<2>(0, 1).select(0, rows)
+        select_rows(padded.flatten(0, 1), rows.take(self.ids.len()))
     }
 
     pub fn by_question<B: Backend>(&self, states: Tensor<B, 2>) -> Text<B> {
@@ -124,9 +123,9 @@ impl Sentences {
             row[tokens.clone()].fill(1.0);
         }
         let shape = [batch, self.candidates.len() / batch, 2, longest];
-        let rows = indices(padded_rows(&self.questions, longest).flatten(), &device);
+        let rows = padded_rows(&self.questions, longest).flatten();
         Text {
-            states: states.select(0, rows).reshape([batch, longest, width]),
+            states: select_rows(states, rows).reshape([batch, longest, width]),
             sides: Tensor::from_data(TensorData::new(sides, shape), &device),
         }
     }
@@ -142,7 +141,7 @@ impl<B: Backend> Text<B> {
     pub fn means(&self) -> [Tensor<B, 3>; 2] {
         let ([batch, choices, ..], width) = (self.sides.dims(), self.states.dims()[2]);
         let shares = (self.sides.clone() / self.sides.clone().sum_dim(3)).flatten::<3>(1, 2);
-        let means = shares.matmul(self.states.clone()).reshape([batch, choices, 2 * width]);
+        let means = exact_product(shares, self.states.clone()).reshape([batch, choices, 2 * width]);
         [0, width].map(|start| means.clone().narrow(2, start, width))
     }
 }

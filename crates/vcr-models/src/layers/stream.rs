@@ -8,7 +8,7 @@ use std::ops::Range;
 use burn::prelude::*;
 use vcr_data::batch::{Objects, TaskInput};
 
-use super::{Packing, TransformerLayer, masked_softmax};
+use super::{Packing, TransformerLayer, masked_softmax, narrow, widen};
 
 /// The most text tokens in a sequence.
 pub const MAX_POSITIONS: usize = 512;
@@ -62,22 +62,21 @@ impl<B: Backend> Stream<'_, B> {
     /// `states` holds a sequence of each of `lengths` for the candidates of `input`.
     pub fn read(
         &self,
-        mut states: Tensor<B, 2>,
+        states: Tensor<B, 2>,
         lengths: &[usize],
         input: &TaskInput<B>,
     ) -> Reading<B> {
         let ([batch, choices], objects) = (input.dims(), input.objects.mask.dims()[1]);
-        let packing =
-            Packing::new(lengths, 1 + objects, self.heads, input.padding, &input.device());
+        let packing = Packing::new(lengths, 1 + objects, self.heads, input.padding);
         let (last, earlier) = self.layers.split_last().expect("the settings require a layer");
-        let mut scores = Vec::new();
+        let (mut states, mut scores) = (narrow(states), Vec::new());
         for layer in earlier {
             scores.extend(self.all_maps.then(|| layer.first_scores(states.clone(), &packing)));
             states = layer.forward(states, &packing);
         }
         let (first, every_token) = if self.needs_every_token {
             scores.push(last.first_scores(states.clone(), &packing));
-            let states = last.forward(states, &packing);
+            let states = widen(last.forward(states, &packing));
             (packing.first(states.clone()), Some(states))
         } else {
             let (first, last_scores) = last.forward_first(states, &packing);

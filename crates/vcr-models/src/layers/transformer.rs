@@ -5,8 +5,11 @@ use burn::nn::{Dropout, Linear};
 use burn::prelude::*;
 use burn::tensor::activation::softmax;
 
-use super::fused::{self, Mask};
-use super::{BertConfig, LayerNorm, Packing, dropout, gelu, is_active, linear, product};
+use super::{
+    BertConfig, LayerNorm, Packing, draw_mask, joined_linear, linear, linear_gelu, product,
+    product_type, widen,
+};
+use crate::kernels::{self, Layer};
 
 #[derive(Module, Debug)]
 pub struct TransformerLayer<B: Backend> {
@@ -33,7 +36,7 @@ struct Residual<B: Backend> {
 
 impl<B: Backend> Residual<B> {
     fn forward(&self, update: Tensor<B, 2>, input: Tensor<B, 2>) -> Tensor<B, 2> {
-        self.norm.forward(dropout(&self.dropout, linear(&self.dense, update)) + input)
+        self.norm.after_linear(&self.dense, &self.dropout, update, input)
     }
 }
 
@@ -59,10 +62,16 @@ impl<B: Backend> TransformerLayer<B> {
     }
 
     /// Every token's new state, `[tokens, width]`.
-    pub fn forward(&self, tokens: Tensor<B, 2>, packing: &Packing<B>) -> Tensor<B, 2> {
+    pub fn forward(&self, tokens: Tensor<B, 2>, packing: &Packing) -> Tensor<B, 2> {
         let Attention { query, key, value, dropout, .. } = &self.attention;
-        let inputs = [query, key, value].map(|projection| linear(projection, tokens.clone()));
-        self.finish(attend(inputs, packing, dropout), tokens)
+        let attention = kernels::Attention {
+            lengths: packing.lengths.clone(),
+            heads: packing.heads,
+            mask: draw_mask::<B>(dropout, &tokens.device()),
+            factors: product_type(),
+        };
+        let projected = joined_linear(&[query, key, value], tokens.clone());
+        self.finish(attention.apply(vec![projected]), tokens)
     }
 
     /// The new state of each sequence's first token, `[sequences, width]`, with its
@@ -70,13 +79,14 @@ impl<B: Backend> TransformerLayer<B> {
     pub fn forward_first(
         &self,
         tokens: Tensor<B, 2>,
-        packing: &Packing<B>,
+        packing: &Packing,
     ) -> (Tensor<B, 2>, Tensor<B, 3>) {
         let Attention { value, dropout, .. } = &self.attention;
-        let (first, padded) = (packing.first(tokens.clone()), packing.pad(tokens));
+        let (first, padded) = (widen(packing.first(tokens.clone())), packing.pad(tokens));
         let [sequences, width] = first.dims();
         let scores = self.scores_of(first.clone(), padded.clone(), packing.heads);
-        let weights = dropout.forward(softmax(scores.clone() + packing.key_bias.clone(), 2));
+        let weights =
+            dropout.forward(softmax(scores.clone() + packing.key_bias(&first.device()), 2));
         // With one query, mixing the tokens first leaves one vector per head to project.
         let mixed = product(weights.clone(), padded).swap_dims(0, 1);
         let mut context = product(mixed, by_head(value, packing.heads)).swap_dims(0, 1);
@@ -89,8 +99,8 @@ impl<B: Backend> TransformerLayer<B> {
 
     /// Each first token's attention before the softmax, `[sequences, heads, longest]`, up to a
     /// constant per head.
-    pub fn first_scores(&self, tokens: Tensor<B, 2>, packing: &Packing<B>) -> Tensor<B, 3> {
-        self.scores_of(packing.first(tokens.clone()), packing.pad(tokens), packing.heads)
+    pub fn first_scores(&self, tokens: Tensor<B, 2>, packing: &Packing) -> Tensor<B, 3> {
+        self.scores_of(widen(packing.first(tokens.clone())), packing.pad(tokens), packing.heads)
     }
 
     /// Projects the one query back through the keys' weights, in place of every token forward.
@@ -104,7 +114,7 @@ impl<B: Backend> TransformerLayer<B> {
 
     fn finish(&self, context: Tensor<B, 2>, input: Tensor<B, 2>) -> Tensor<B, 2> {
         let attended = self.attention.output.forward(context, input);
-        self.output.forward(gelu(linear(&self.intermediate, attended.clone())), attended)
+        self.output.forward(linear_gelu(&self.intermediate, attended.clone()), attended)
     }
 }
 
@@ -114,56 +124,15 @@ fn by_head<B: Backend>(projection: &Linear<B>, heads: usize) -> Tensor<B, 3> {
     projection.weight.val().reshape([inputs, heads, outputs / heads]).swap_dims(0, 1)
 }
 
-/// From packed queries, keys and values to packed contexts.
-fn attend<B: Backend>(
-    inputs: [Tensor<B, 2>; 3],
-    packing: &Packing<B>,
-    dropout: &Dropout,
-) -> Tensor<B, 2> {
-    if !fused::is_available::<B>() {
-        return plain_attend(inputs, packing, dropout);
-    }
-    let mask = is_active::<B>(dropout, &inputs[0].device()).then(|| Mask::draw(dropout.prob));
-    fused::run(inputs, |inputs| {
-        fused::attention(inputs, packing.lengths.clone(), packing.heads, mask)
-    })
-}
-
-fn plain_attend<B: Backend>(
-    inputs: [Tensor<B, 2>; 3],
-    packing: &Packing<B>,
-    dropout: &Dropout,
-) -> Tensor<B, 2> {
-    let [queries, keys, values] = inputs.map(|input| packing.pad_heads(input));
-    let scale = (keys.dims()[3] as f64).sqrt().recip();
-    let scores = product(queries * scale, keys.transpose());
-    let weights = softmax(scores + packing.key_bias.clone().unsqueeze_dim(1), 3);
-    packing.pack_heads(product(dropout.forward(weights), values))
-}
-
 #[cfg(test)]
 mod tests {
-    use burn::nn::DropoutConfig;
     use vcr_data::batch::Padding;
 
-    use super::fused::testing::{Cpu, assert_same, numbers};
     use super::*;
+    use crate::kernels::tests::{Cpu, assert_close, numbers, outcome};
 
     const LENGTHS: [usize; 5] = [1, 43, 8, 17, 3];
     const TOKENS: usize = 72;
-
-    #[test]
-    fn the_attention_kernel_equals_the_plain_form() {
-        let none = DropoutConfig::new(0.0).init();
-        for (heads, width) in [(3, 12), (2, 70)] {
-            let packing = Packing::new(&LENGTHS, 0, heads, Padding::Exact, &Default::default());
-            assert_same(
-                [[TOKENS, width]; 3],
-                |inputs| attend(inputs, &packing, &none),
-                |inputs| plain_attend(inputs, &packing, &none),
-            );
-        }
-    }
 
     #[test]
     fn the_first_token_alone_equals_its_row_of_the_whole_layer() {
@@ -180,11 +149,10 @@ mod tests {
             let bias = numbers([1, 12], salt).squeeze_dim(0).detach();
             projection.bias = Some(burn::module::Param::from_tensor(bias));
         }
-        let packing = Packing::new(&LENGTHS, 0, 3, Padding::Exact, &device);
-        assert_same(
-            [[TOKENS, 12]],
-            |[tokens]| layer.forward_first(tokens, &packing).0,
-            |[tokens]| packing.first(layer.forward(tokens, &packing)),
-        );
+        let packing = Packing::new(&LENGTHS, 0, 3, Padding::Exact);
+        let alone = outcome(&[[TOKENS, 12]], |mut x| layer.forward_first(x.remove(0), &packing).0);
+        let whole =
+            outcome(&[[TOKENS, 12]], |mut x| packing.first(layer.forward(x.remove(0), &packing)));
+        assert_close(&alone, &whole, 2e-5, "the first token");
     }
 }

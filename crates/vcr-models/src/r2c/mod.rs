@@ -15,7 +15,8 @@ use vcr_data::batch::{CLASSES, InputShape, TaskInput};
 
 use crate::error::{require_dropout, require_even_size, require_size};
 use crate::layers::{
-    BiLstm, Grounding, LayerNorm, ObjectRows, dropout, dropout_by_sentence, indices, linear, xavier,
+    BiLstm, Grounding, LayerNorm, ObjectRows, dropout, dropout_by_sentence, exact_linear,
+    exact_product, linear, max_over_rows, select_rows, xavier,
 };
 use crate::{Backbone, Prediction, Result, masked_softmax};
 use sides::Side;
@@ -129,13 +130,13 @@ pub struct R2c<B: Backend> {
 
 impl<B: Backend> R2c<B> {
     fn objects(&self, input: &TaskInput<B>) -> ObjectRows<B> {
-        let (objects, device) = (&input.objects, input.device());
+        let objects = &input.objects;
         ObjectRows::new(input, |features| {
             let classes = objects.counts.iter().enumerate().flat_map(|(question, &count)| {
                 (0..count).map(move |object| objects.class(question, object).unwrap_or(0))
             });
             let classes = classes.chain(std::iter::repeat(0)).take(features.dims()[0]);
-            let classes = self.class_embeddings.weight.val().select(0, indices(classes, &device));
+            let classes = select_rows(self.class_embeddings.weight.val(), classes);
             let joined = dropout(&self.object_dropout, Tensor::cat(vec![features, classes], 1));
             let vectors = relu(linear(&self.object_projection, joined));
             self.object_norm.iter().fold(vectors, |vectors, norm| norm.forward(vectors))
@@ -161,33 +162,33 @@ impl<B: Backend> Backbone<B> for R2c<B> {
         let words = response.pack(response.states.clone());
 
         let probes = response.pad(linear(&self.span_attention, words.clone()));
-        let on_query = probes.matmul(query.states.clone().transpose());
+        let on_query = exact_product(probes, query.states.clone().transpose());
         let on_query = masked_softmax(on_query, query.mask.unsqueeze_dim(1));
-        let heard = on_query.clone().matmul(query.states);
+        let heard = exact_product(on_query.clone(), query.states);
         let mut sought = response.states.clone();
         if grounding.only_tags {
             let tags = Side::new(read.objects(), &spans[0], input.padding).states;
-            sought = sought + heard.clone() + on_query.matmul(tags);
+            sought = sought + heard.clone() + exact_product(on_query, tags);
         }
         let heard = response.pack(heard);
 
         let keys = objects.pad(linear(&self.object_attention, objects.vectors.clone()));
         let on_objects = masked_softmax(
-            sought.reshape([batch, choices * longest, width]).matmul(keys.transpose()),
+            exact_product(sought.reshape([batch, choices * longest, width]), keys.transpose()),
             objects.mask.clone().unsqueeze_dim(1),
         );
-        let seen = on_objects.clone().matmul(objects.pad(objects.vectors.clone()));
+        let seen = exact_product(on_objects.clone(), objects.pad(objects.vectors.clone()));
         let seen = response.pack(seen.reshape([candidates, longest, width]));
 
         let context = Tensor::cat(vec![words.clone(), seen, heard.clone()], 1);
         let context =
             dropout_by_sentence(&self.dropout, context, &response.owners(), input.padding);
         let reasoned = self.reasoning_encoder.iter().fold(context, |states, lstm| {
-            lstm.forward(|layer| linear(layer, states.clone()), &response.lengths, input.padding)
+            lstm.forward(|layer| linear(layer, states.clone()), &response.lengths)
         });
-        let pooled = response.pad(Tensor::cat(vec![reasoned, words, heard], 1)).max_dim(1);
+        let pooled = max_over_rows(response.pad(Tensor::cat(vec![reasoned, words, heard], 1)));
         let hidden = relu(linear(&self.hidden, dropout(&self.dropout, pooled.squeeze_dim(1))));
-        let scores = self.output.forward(dropout(&self.dropout, hidden));
+        let scores = exact_linear(&self.output, dropout(&self.dropout, hidden));
 
         let count = objects.mask.dims()[1];
         let maps = response.mean(on_objects.reshape([candidates, longest, count]));

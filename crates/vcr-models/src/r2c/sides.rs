@@ -5,7 +5,7 @@ use std::ops::Range;
 use burn::prelude::*;
 use vcr_data::batch::Padding;
 
-use crate::layers::{indices, padded_rows};
+use crate::layers::{exact_product, padded_rows, select_rows};
 
 pub struct Side<B: Backend> {
     pub lengths: Vec<usize>,
@@ -25,11 +25,11 @@ impl<B: Backend> Side<B> {
         let places = || {
             spans.iter().flat_map(|span| (span.start..).take(longest).map(|row| (row, span.end)))
         };
-        let rows = indices(places().map(|(row, end)| row.min(end - 1)), &device);
+        let rows = places().map(|(row, end)| row.min(end - 1));
         let mask =
             TensorData::new(places().map(|(row, end)| row < end).collect(), [spans.len(), longest]);
         Self {
-            states: tokens.select(0, rows).reshape([spans.len(), longest, width]),
+            states: select_rows(tokens, rows).reshape([spans.len(), longest, width]),
             mask: Tensor::from_data(mask, &device),
             lengths,
             padding,
@@ -52,20 +52,19 @@ impl<B: Backend> Side<B> {
     pub fn pack(&self, padded: Tensor<B, 3>) -> Tensor<B, 2> {
         let longest = padded.dims()[1];
         let rows = self.places().into_iter().map(|(candidate, place)| candidate * longest + place);
-        let rows = indices(rows, &padded.device());
-        padded.flatten::<2>(0, 1).select(0, rows)
+        select_rows(padded.flatten(0, 1), rows)
     }
 
     /// The reverse of [`pack`](Self::pack).
     pub fn pad(&self, packed: Tensor<B, 2>) -> Tensor<B, 3> {
         let ([candidates, longest], width) = (self.mask.dims(), packed.dims()[1]);
-        let rows = indices(padded_rows(&self.lengths, longest).flatten(), &packed.device());
-        packed.select(0, rows).reshape([candidates, longest, width])
+        let rows = padded_rows(&self.lengths, longest).flatten();
+        select_rows(packed, rows).reshape([candidates, longest, width])
     }
 
     /// The mean over each candidate's tokens, `[candidates, 1, width]`.
     pub fn mean(&self, padded: Tensor<B, 3>) -> Tensor<B, 3> {
         let real = self.mask.clone().float().unsqueeze_dim::<3>(1);
-        (real.clone() / real.sum_dim(2)).matmul(padded)
+        exact_product(real.clone() / real.sum_dim(2), padded)
     }
 }

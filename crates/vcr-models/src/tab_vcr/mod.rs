@@ -6,7 +6,9 @@ use burn::tensor::activation::relu;
 use vcr_data::batch::{InputShape, TaskInput};
 
 use crate::error::{require_dropout, require_even_size, require_size};
-use crate::layers::{BatchNorm, BiLstm, Grounding, ObjectRows, dropout, linear, xavier};
+use crate::layers::{
+    BatchNorm, BiLstm, Grounding, ObjectRows, dropout, exact_linear, linear, xavier,
+};
 use crate::{Backbone, Prediction, Result};
 
 /// The settings of a [`TabVcr`]. The default is the published size.
@@ -107,6 +109,6 @@ impl<B: Backend> Backbone<B> for TabVcr<B> {
 
         let means = self.sentence_norm.forward(Tensor::cat(vec![response, query], 2).flatten(0, 1));
         let hidden = self.hidden_norm.forward(relu(linear(&self.hidden, means)));
-        Prediction::new(self.output.forward(hidden).reshape(input.dims()))
+        Prediction::new(exact_linear(&self.output, hidden).reshape(input.dims()))
     }
 }

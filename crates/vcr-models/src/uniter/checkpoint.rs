@@ -6,7 +6,7 @@ use burn::prelude::*;
 use vcr_data::batch::InputShape;
 
 use super::{Uniter, UniterConfig};
-use crate::layers::{indices, with_first_rows};
+use crate::layers::{select_rows, with_first_rows};
 use crate::published::Naming;
 use crate::weights::Weights;
 use crate::{Loaded, Result};
@@ -60,7 +60,7 @@ impl UniterConfig {
         let (model, mut notes) = (self.init(shape, device)?, Vec::new());
         if weights.shape(TYPES) == Some(&[2, self.width]) {
             let types: Tensor<B, 2> = weights.tensor(TYPES, device)?;
-            weights.insert(TYPES, types.select(0, indices(GROWN_TYPES, device)));
+            weights.insert(TYPES, select_rows(types, GROWN_TYPES));
             notes.push(format!("`{TYPES}` has grown by two copies of its first row"));
         }
         if weights.shape(WORDS)

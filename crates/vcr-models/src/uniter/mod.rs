@@ -6,12 +6,12 @@ mod sequences;
 
 use burn::nn::{Dropout, Linear};
 use burn::prelude::*;
-use burn::tensor::IndexingUpdateOp;
 use burn::tensor::activation::relu;
 use vcr_data::batch::{InputShape, TaskInput};
 
 use crate::layers::{
-    BertConfig, LayerNorm, Stream, TextEmbeddings, TransformerLayer, dropout, indices, linear,
+    BertConfig, LayerNorm, Stream, TextEmbeddings, TransformerLayer, dropout, exact_linear, linear,
+    select_rows, sum_rows,
 };
 pub use crate::layers::{Loss, MAX_POSITIONS, Maps};
 use crate::{Backbone, Prediction, Result};
@@ -127,25 +127,22 @@ impl<B: Backend> Uniter<B> {
         sequences: &Sequences,
         shift: Option<Tensor<B, 2>>,
     ) -> Tensor<B, 2> {
-        let device = input.device();
-        let region_type =
-            self.embeddings.token_type_embeddings.weight.val().narrow(0, REGION_TYPE, 1);
+        let [batch, objects] = input.objects.mask.dims();
+        let types = self.embeddings.token_type_embeddings.weight.val();
+        let region_type = select_rows(types, std::iter::repeat_n(REGION_TYPE, batch * objects));
         let regions = self.img_embeddings.forward(&input.objects, region_type);
         let words = self.embeddings.forward(&sequences.text, shift);
         let mut text = words.clone();
         if self.tag_grounding {
-            let nothing = Tensor::zeros([1, text.dims()[1]], &device);
-            let grounds = sequences.tagged_regions.iter().map(|row| row.map_or(0, |row| row + 1));
-            text = text
-                + Tensor::cat(vec![nothing, regions.clone()], 0)
-                    .select(0, indices(grounds, &device));
+            let tags = sequences.tagged_regions.iter().enumerate();
+            let tags = tags.filter_map(|(token, &region)| Some((token, region?)));
+            text = text + sum_rows(regions.clone(), words.dims()[0], tags);
         }
-        let order = indices(sequences.order.iter().copied(), &device);
-        let mut packed = Tensor::cat(vec![regions, text], 0).select(0, order);
-        if self.mark_regions && !sequences.marks.is_empty() {
-            let tags = words.select(0, indices(sequences.marks.iter().map(|mark| mark.0), &device));
-            let places = indices(sequences.marks.iter().map(|mark| mark.1), &device);
-            packed = packed.select_assign(0, places, tags, IndexingUpdateOp::Add);
+        let mut packed =
+            select_rows(Tensor::cat(vec![regions, text], 0), sequences.order.iter().copied());
+        if self.mark_regions {
+            let marks = sequences.marks.iter().map(|&(token, place)| (place, token));
+            packed = packed + sum_rows(words, sequences.order.len(), marks);
         }
         dropout(&self.dropout, packed)
     }
@@ -154,8 +151,8 @@ impl<B: Backend> Uniter<B> {
     fn score(&self, input: &TaskInput<B>, word_shifts: Option<Tensor<B, 3>>) -> Prediction<B> {
         let sequences = Sequences::new(input, self.class_id, self.separator_id);
         let shift = word_shifts.map(|shifts| {
-            let rows = indices(sequences.padded_text(shifts.dims()[1]), &input.device());
-            shifts.flatten::<2>(0, 1).select(0, rows)
+            let rows = sequences.padded_text(shifts.dims()[1]);
+            select_rows(shifts.flatten(0, 1), rows)
         });
         let Self { layers, heads, all_maps, .. } = self;
         let stream =
@@ -164,7 +161,7 @@ impl<B: Backend> Uniter<B> {
 
         let pooled = linear(&self.pooler, reading.first).tanh();
         let hidden = self.head_norm.forward(relu(linear(&self.head_hidden, pooled)));
-        let logits = self.head_output.forward(hidden);
+        let logits = exact_linear(&self.head_output, hidden);
         let class = |class| logits.clone().narrow(1, class, 1).reshape(input.dims());
         Prediction {
             log_odds: self.two_class.then(|| class(1) - class(0)),

@@ -4,7 +4,7 @@ use burn::nn::Linear;
 use burn::prelude::*;
 use vcr_data::batch::Objects;
 
-use crate::layers::{BertConfig, LayerNorm, linear};
+use crate::layers::{BertConfig, LayerNorm, exact_linear, linear};
 
 /// x1, y1, x2, y2, width, height and area.
 const GEOMETRY: usize = 7;
@@ -34,13 +34,12 @@ impl<B: Backend> RegionEmbeddings<B> {
     ///
     /// # Shapes
     ///
-    /// - type_embedding: `[1, width]`
-    /// - output: `[batch × objects, width]`
+    /// - type_embedding, output: `[batch × objects, width]`
     pub fn forward(&self, objects: &Objects<B>, type_embedding: Tensor<B, 2>) -> Tensor<B, 2> {
         let corners = objects.boxes.clone().flatten::<2>(0, 1);
         let size = corners.clone().narrow(1, 2, 2) - corners.clone().narrow(1, 0, 2);
         let area = size.clone().narrow(1, 0, 1) * size.clone().narrow(1, 1, 1);
-        let place = self.pos_linear.forward(Tensor::cat(vec![corners, size, area], 1));
+        let place = exact_linear(&self.pos_linear, Tensor::cat(vec![corners, size, area], 1));
         let look = linear(&self.img_linear, objects.features.clone().flatten::<2>(0, 1));
         self.norm.forward(
             self.img_layer_norm.forward(look) + self.pos_layer_norm.forward(place) + type_embedding,

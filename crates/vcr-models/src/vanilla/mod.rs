@@ -8,7 +8,9 @@ use burn::tensor::activation::relu;
 use vcr_data::batch::{InputShape, TaskInput};
 
 use crate::error::{require_dropout, require_even_size, require_size};
-use crate::layers::{BiLstm, Grounding, LayerNorm, ObjectRows, dropout, linear};
+use crate::layers::{
+    BiLstm, Grounding, LayerNorm, ObjectRows, dropout, exact_linear, exact_product, linear,
+};
 use crate::{Backbone, Prediction, Result};
 pub use reattention::Attention;
 use reattention::ReAttention;
@@ -124,11 +126,11 @@ impl<B: Backend> Backbone<B> for Vanilla<B> {
 
         let summary = Tensor::cat(vec![query.clone(), response.clone()], 2);
         let maps = self.reattention.forward(&text, summary.clone(), &objects);
-        let seen = maps.clone().matmul(objects.pad(objects.vectors.clone()));
+        let seen = exact_product(maps.clone(), objects.pad(objects.vectors.clone()));
 
         let joined =
             Tensor::cat(vec![summary, seen.clone(), query * seen.clone(), response * seen], 2);
-        let scores = self.output.forward(relu(linear(&self.hidden, joined.flatten(0, 1))));
+        let scores = exact_linear(&self.output, relu(linear(&self.hidden, joined.flatten(0, 1))));
         Prediction::new(scores.reshape(input.dims())).with_maps(maps.unsqueeze_dim(2))
     }
 }

@@ -11,7 +11,7 @@ use burn::nn::{Linear, LinearConfig};
 use burn::prelude::*;
 
 use super::VanillaConfig;
-use crate::layers::{ObjectRows, Text, linear, product};
+use crate::layers::{ObjectRows, Text, exact_product, linear, product};
 use crate::masked_softmax;
 
 /// Which steps of re-attention are learnt.
@@ -62,7 +62,8 @@ impl<B: Backend> Affinity<B> {
     /// Returns vectors whose products with the token states are the affinities: there are far
     /// fewer of them than tokens, so both projections are applied on this side.
     fn probes(&self, others: Tensor<B, 2>) -> Tensor<B, 2> {
-        let probes = product(linear(&self.others, others), self.tokens.weight.val().transpose());
+        let weight = self.tokens.weight.val().transpose().unsqueeze();
+        let probes = product(linear(&self.others, others).unsqueeze(), weight).squeeze_dim::<2>(0);
         let width = probes.dims()[1];
         probes / (width as f64).sqrt()
     }
@@ -105,15 +106,15 @@ impl<B: Backend> ReAttention<B> {
         // One product for both steps, since each pass over the states is costly.
         let scores = match probes.into_iter().flatten().collect::<Vec<_>>() {
             probes if probes.is_empty() => Tensor::zeros([batch, tokens, count], &members.device()),
-            probes => text.states.clone().matmul(Tensor::cat(probes, 1).transpose()),
+            probes => exact_product(text.states.clone(), Tensor::cat(probes, 1).transpose()),
         };
         let token_scores = match self.token_wise {
             Some(_) => scores.clone().narrow(2, count, choices).transpose(),
             None => members.zeros_like(),
         };
-        masked_softmax(token_scores, members.greater_elem(0.0)).matmul(masked_softmax(
-            scores.narrow(2, 0, count),
-            objects.mask.clone().unsqueeze_dim(1),
-        ))
+        exact_product(
+            masked_softmax(token_scores, members.greater_elem(0.0)),
+            masked_softmax(scores.narrow(2, 0, count), objects.mask.clone().unsqueeze_dim(1)),
+        )
     }
 }

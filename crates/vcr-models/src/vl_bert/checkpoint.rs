@@ -8,7 +8,7 @@ use vcr_data::batch::InputShape;
 use super::sequences::TYPES;
 use super::{VlBert, VlBertConfig};
 use crate::encoders::CNN_PARTS;
-use crate::layers::indices;
+use crate::layers::select_rows;
 use crate::published::Naming;
 use crate::weights::Weights;
 use crate::{Loaded, Result};
@@ -79,7 +79,7 @@ impl VlBertConfig {
         // Pre-training has seen one sentence at a time.
         if weights.shape(TYPE_TABLE) == Some(&[TYPES, self.width]) {
             let types: Tensor<B, 2> = weights.tensor(TYPE_TABLE, device)?;
-            weights.insert(TYPE_TABLE, types.select(0, indices([0, 0, 2], device)));
+            weights.insert(TYPE_TABLE, select_rows(types, [0, 0, 2]));
             notes.push(format!("row 1 of `{TYPE_TABLE}` is now a copy of row 0"));
         }
         let [weight, bias] = ["weight", "bias"].map(|part| format!("{MATCHING_HEAD}{part}"));

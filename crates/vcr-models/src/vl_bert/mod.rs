@@ -7,13 +7,12 @@ mod sequences;
 
 use burn::nn::{Dropout, Embedding, Linear, LinearConfig};
 use burn::prelude::*;
-use burn::tensor::IndexingUpdateOp;
 use burn::tensor::activation::{log_softmax, relu};
 use vcr_data::batch::{CLASSES, InputShape, TaskInput};
 
 use crate::layers::{
-    LayerNorm, ObjectRows, Stream, TextEmbeddings, TransformerLayer, dropout, gelu, indices,
-    linear, xavier,
+    LayerNorm, ObjectRows, Stream, TextEmbeddings, TransformerLayer, dropout, exact_linear, linear,
+    linear_gelu, select_rows, sum_rows, xavier,
 };
 pub use crate::layers::{Loss, Maps};
 use crate::{Backbone, Prediction, Result};
@@ -90,10 +89,10 @@ impl<B: Backend> VlBert<B> {
     fn embed(&self, regions: Tensor<B, 2>, sequences: &Sequences) -> Tensor<B, 2> {
         let (device, embeddings) = (regions.device(), &self.embeddings);
         let look_up = |table: Tensor<B, 2>, row: fn(&Token) -> usize| {
-            table.select(0, indices(sequences.tokens.iter().map(row), &device))
+            select_rows(table, sequences.tokens.iter().map(row))
         };
-        let ids = indices(sequences.ids.iter().copied(), &device);
-        let words = embeddings.word_embeddings.weight.val().select(0, ids);
+        let words =
+            select_rows(embeddings.word_embeddings.weight.val(), sequences.ids.iter().copied());
         let linguistic = vec![
             self.object_embedding.weight.val(),
             self.end_embedding.weight.val(),
@@ -108,10 +107,9 @@ impl<B: Backend> VlBert<B> {
             + look_up(Tensor::cat(visual, 0), |token| token.visual)
             + look_up(embeddings.position_embeddings.weight.val(), |token| token.position)
             + look_up(embeddings.token_type_embeddings.weight.val(), |token| token.token_type);
-        if self.mark_regions && !sequences.marks.is_empty() {
-            let tags = words.select(0, indices(sequences.marks.iter().map(|mark| mark.0), &device));
-            let places = indices(sequences.marks.iter().map(|mark| mark.1), &device);
-            sums = sums.select_assign(0, places, tags, IndexingUpdateOp::Add);
+        if self.mark_regions {
+            let marks = sequences.marks.iter().map(|&(word, place)| (place, word));
+            sums = sums + sum_rows(words, sequences.tokens.len(), marks);
         }
         dropout(&self.dropout, embeddings.norm.forward(sums))
     }
@@ -120,15 +118,13 @@ impl<B: Backend> VlBert<B> {
     /// the candidates.
     fn class_loss(&self, states: Tensor<B, 2>, sequences: &Sequences) -> Option<Tensor<B, 1>> {
         let ([hidden, output], labelled) = (self.class_head.as_ref()?, &sequences.labelled);
-        let device = states.device();
-        let boxes = states.select(0, indices(labelled.iter().map(|found| found.0), &device));
-        let classes = indices(labelled.iter().map(|found| found.1), &device).unsqueeze_dim(1);
+        let boxes = select_rows(states, labelled.iter().map(|found| found.0));
+        let logs = log_softmax(linear(output, linear_gelu(hidden, boxes)), 1);
+        let classes = labelled.iter().enumerate().map(|(row, found)| row * CLASSES + found.1);
+        let logs = select_rows(logs.reshape([labelled.len() * CLASSES, 1]), classes).squeeze_dim(1);
         let shares: Vec<_> = labelled.iter().map(|found| found.2).collect();
-        let logs = log_softmax(linear(output, gelu(linear(hidden, boxes))), 1).gather(1, classes);
-        Some(
-            (logs.squeeze_dim(1) * Tensor::<B, 1>::from_floats(&shares[..], &device)).sum()
-                * -self.class_loss,
-        )
+        let shares = Tensor::<B, 1>::from_floats(&shares[..], &logs.device());
+        Some((logs * shares).sum() * -self.class_loss)
     }
 }
 
@@ -149,7 +145,7 @@ impl<B: Backend> Backbone<B> for VlBert<B> {
         let reading = stream.read(self.embed(regions, &sequences), &sequences.lengths, input);
 
         let pooled = dropout(&self.dropout, linear(&self.pooler, reading.first).tanh());
-        let scores = self.output.forward(pooled).reshape(input.dims());
+        let scores = exact_linear(&self.output, pooled).reshape(input.dims());
         Prediction {
             log_odds: self.two_class.then(|| scores.clone()),
             auxiliary_loss: reading

@@ -93,6 +93,10 @@ impl Reply {
 impl<B: Backend, M: Backbone<B>> Trained<B, M> {
     /// Answers a question, computing its features on the spot.
     pub fn ask(&self, question: &Question) -> Result<Reply> {
+        crate::backend::faults::checked::<B, _>(&self.device, || self.reply(question))
+    }
+
+    fn reply(&self, question: &Question) -> Result<Reply> {
         let (mut image, record) = question.read()?;
         let most = self.settings.objects.max_objects;
         if record.objects.len() > most {

@@ -18,7 +18,7 @@ use serde_json::json;
 use vcr_data::Part;
 use vcr_data::scenes::Scenes;
 
-use crate::backend::Job;
+use crate::backend::{BackendChoice, Job};
 use crate::progress::Progress;
 use crate::{Interrupted, Run, Training};
 use arguments::{Cli, Command, Demo, Eval, Predict, Prepare, Train};
@@ -28,22 +28,20 @@ use output::{Output, check_free};
 /// the signal that has interrupted training.
 pub fn main() -> ExitCode {
     let Cli { command, backend, json } = Cli::parse();
-    // An import is short of memory, not of time.
-    if !matches!(command, Some(Command::Import(_))) {
-        crate::keep_freed_memory();
-    }
+    #[cfg(any(feature = "wgpu", feature = "cuda"))]
+    crate::backend::show_tuning();
     if let Err(error) = crate::checkpoint_on_signals() {
         eprintln!("warning: a signal will end a run without a checkpoint ({error})");
     }
     let outcome = match command.unwrap_or(Command::Demo(Demo::default())) {
-        Command::Demo(demo) => backend.run(demo),
-        Command::Prepare(prepare) => backend.run(prepare),
-        Command::Train(train) => backend.run(train),
-        Command::Eval(eval) => backend.run(eval),
-        Command::Predict(predict) => backend.run(predict),
-        Command::Study(study) => backend.run(study),
-        Command::Report(report) => backend.run(report),
-        Command::Ask(ask) => backend.run(ask),
+        Command::Demo(demo) => compute(backend, &[], demo),
+        Command::Prepare(prepare) => compute(backend, &[], prepare),
+        Command::Train(train) => compute(backend, &train.devices.clone(), train),
+        Command::Eval(eval) => compute(backend, &[], eval),
+        Command::Predict(predict) => compute(backend, &[], predict),
+        Command::Study(study) => compute(backend, &[], study),
+        Command::Report(report) => compute(backend, &[], report),
+        Command::Ask(ask) => compute(backend, &[], ask),
         Command::Scenes(a) => write_scenes(Scenes::new(a.train, a.val, a.test, a.seed), &a.out),
         Command::Completions { shell } => Ok(completions(shell)),
         Command::Import(source) => source.import(),
@@ -53,6 +51,8 @@ pub fn main() -> ExitCode {
         Command::Score(a) => crate::score_file(&a.file, &a.data, &a.split)
             .map(|scores| Output::scores(&a.split, &scores)),
     };
+    #[cfg(any(feature = "wgpu", feature = "cuda"))]
+    crate::backend::close_cache();
     match outcome.and_then(|output| print(output, json)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -61,6 +61,15 @@ pub fn main() -> ExitCode {
             signal.map_or(1, |signal| signal.exit_status()).into()
         }
     }
+}
+
+fn compute(backend: BackendChoice, gpus: &[u16], job: impl Job<Output = Output>) -> Result<Output> {
+    let picked = backend.pick(gpus)?;
+    // It leaves all threads one lock, which those that feed a GPU would fight over.
+    if picked.choice == BackendChoice::Cpu {
+        crate::keep_freed_memory();
+    }
+    picked.run(job)
 }
 
 fn print(output: Output, as_json: bool) -> Result<()> {

@@ -51,6 +51,7 @@ pub struct Encoders<B: Backend> {
     pub words: Option<(EncoderId, Arc<WordEncoder<B>>)>,
     /// Of the regions' features and then any words', imported or not.
     pub ids: Vec<EncoderId>,
+    pub device: B::Device,
 }
 
 impl<B: Backend> Encoders<B> {
@@ -70,7 +71,12 @@ impl<B: Backend> Encoders<B> {
             text.imported().map(EncoderId::imported),
             words.as_ref().map(|words| words.0.clone()),
         ];
-        Ok(Self { regions, words, ids: ids.into_iter().flatten().collect() })
+        Ok(Self {
+            regions,
+            words,
+            ids: ids.into_iter().flatten().collect(),
+            device: device.clone(),
+        })
     }
 }
 

@@ -15,6 +15,7 @@ use vcr_data::files::Fingerprint;
 use vcr_data::{Part, Split};
 
 use crate::Settings;
+use crate::backend::faults;
 pub(crate) use checked::CheckedSplit;
 pub(crate) use encoders::{BERT_FILES, EncoderId, Encoders, text_encoding, vocabulary, word_rows};
 use imported::Imported;
@@ -43,7 +44,7 @@ pub fn prepare_part<B: Backend>(
     let splits = (Split::names_in(data)?.into_iter())
         .map(|name| CheckedSplit::read(data, name, features, settings.train.skip_invalid))
         .collect::<Result<Vec<_>>>()?;
-    let encoders = Encoders::<B>::load(settings, device)?;
+    let encoders = faults::checked::<B, _>(device, || Encoders::<B>::load(settings, device))?;
     let features = Features::new(features, &encoders, settings);
     let mut folders = features.fill(&splits.iter().collect::<Vec<_>>(), part)?;
     for split in &splits {
@@ -80,7 +81,9 @@ impl<'a, B: Backend> Features<'a, B> {
                     .chain(self.words(split)),
             );
         }
-        stores::fill(self.folder, &recipes, part)?;
+        faults::checked::<B, _>(&self.encoders.device, || {
+            stores::fill(self.folder, &recipes, part)
+        })?;
         Ok(recipes.into_iter().map(|recipe| recipe.folder).collect())
     }
 

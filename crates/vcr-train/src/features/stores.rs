@@ -131,6 +131,7 @@ impl<'a> Recipe<'a> {
             for start in shard.clone().step_by(*per_pass) {
                 let pass = start..shard.end.min(start + per_pass);
                 entries.extend(compute(pass.clone())?);
+                crate::backend::faults::check()?;
                 progress.advance(pass.len());
             }
             anyhow::Ok(entries)

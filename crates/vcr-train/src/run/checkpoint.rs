@@ -28,6 +28,8 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     pub fn write(&self, path: &Path) -> Result<()> {
+        // The tensors have just been read from a device.
+        crate::backend::faults::check()?;
         let views = self.tensors.iter().map(|(name, data)| {
             ensure!(
                 data.dtype == DType::F32,

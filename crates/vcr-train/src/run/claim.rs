@@ -12,7 +12,7 @@ use crate::Settings;
 use crate::settings::ScheduleKind;
 
 /// Settings that a resumed run may change: its length, and how it fits the machine.
-const FREE_ON_RESUME: [&str; 9] = [
+const FREE_ON_RESUME: [&str; 10] = [
     "train.epochs",
     "train.steps",
     "train.checkpoint_steps",
@@ -20,6 +20,7 @@ const FREE_ON_RESUME: [&str; 9] = [
     "train.patience",
     "train.micro_batch",
     "train.micro_tokens",
+    "train.fit_micro_batch",
     "train.precision",
     "text.store_features",
 ];

@@ -75,6 +75,8 @@ section! {
         micro_batch: usize = 0,
         /// The most tokens and objects per forward pass, padding included; 0 for no limit.
         micro_tokens: usize = 0,
+        /// On a GPU, its memory takes the place of the preset's `micro_tokens`.
+        fit_micro_batch: bool = true,
         /// The numbers that training multiplies matrices in.
         precision: Precision = Precision::F32,
         /// One network for both tasks, or one each.

@@ -10,6 +10,10 @@ use super::{FORMAT_VERSION, ObjectSettings, Pooling, Settings, TextInput};
 
 /// The longest settings or study file.
 const MAX_FILE_BYTES: u64 = 1 << 20;
+/// What marks a file as a run's own. One that a person has written changes only a few sections.
+const STORED_KEYS: [&str; 8] =
+    ["format_version", "objects", "text", "model", "align", "train", "optimizer", "schedule"];
+const FIT: &str = "train.fit_micro_batch";
 
 impl Settings {
     /// `scenes-vanilla` for generated scenes, and `vanilla` for any other dataset.
@@ -20,10 +24,12 @@ impl Settings {
     }
 
     /// Reads a TOML file that names a `preset` and changes some of its settings. A run's
-    /// `config.toml` is such a file.
+    /// `config.toml` names every setting that its release had, so it takes any other from the
+    /// defaults, and nothing from today's preset.
     pub fn read(path: &Path) -> Result<Self> {
         let read = || {
             let mut table: Table = read_toml(path)?;
+            let is_stored = STORED_KEYS.iter().all(|&key| table.contains_key(key));
             if let Some(version) = table.remove("format_version").map(whole_if_possible) {
                 ensure!(
                     version.is_integer(),
@@ -39,11 +45,33 @@ impl Settings {
                     "`preset` is missing; begin the file with a line such as preset = \"vanilla\""
                 );
             };
-            leaves(table).into_iter().try_fold(Self::preset(&preset)?, |settings, (key, value)| {
-                settings.with_value(&key, value)
-            })
+            let mut changes = leaves(table);
+            if let Some((_, kind)) = changes.iter().find(|leaf| is_stored && leaf.0 == "model.kind")
+            {
+                let defaults = Self::defaults(&preset, kind.clone())?;
+                return changes
+                    .into_iter()
+                    .try_fold(defaults, |all, (key, value)| all.replace(&key, value));
+            }
+            // Last, since `train.micro_tokens` changes it.
+            changes.sort_by_key(|(key, _)| key == FIT);
+            changes
+                .into_iter()
+                .try_fold(Self::preset(&preset)?, |all, (key, value)| all.with_value(&key, value))
         };
         read().with_context(|| path.display().to_string())
+    }
+
+    fn defaults(preset: &str, kind: Value) -> Result<Self> {
+        let table = toml::toml! {
+            format_version = FORMAT_VERSION
+            preset = preset
+            [model]
+            kind = kind
+        };
+        table
+            .try_into()
+            .map_err(|error: toml::de::Error| anyhow!("setting `model.kind`: {}", error.message()))
     }
 
     /// Changes one setting, such as `("align.lambda", "0.5")`. Text needs no quotes.
@@ -54,7 +82,21 @@ impl Settings {
         self.with_value(key, parsed.unwrap_or_else(|| value.into()))
     }
 
-    pub(crate) fn with_value(self, key: &str, value: Value) -> Result<Self> {
+    pub(crate) fn with_value(mut self, key: &str, value: Value) -> Result<Self> {
+        self.train.fit_micro_batch &= key != "train.micro_tokens";
+        self.replace(key, value)
+    }
+
+    /// Whether a GPU's memory takes the place of `train.micro_tokens`: only where that is a limit
+    /// which the preset has chosen for a CPU.
+    pub(crate) fn fits_micro_batch(&self) -> bool {
+        let tokens = self.train.micro_tokens;
+        let is_presets =
+            Self::preset(&self.preset).is_ok_and(|own| own.train.micro_tokens == tokens);
+        self.train.fit_micro_batch && tokens > 0 && is_presets
+    }
+
+    fn replace(self, key: &str, value: Value) -> Result<Self> {
         let mut table = Table::try_from(&self)?;
         let (section, name) = key.split_once('.').unwrap_or(("", key));
         let Some(slot) = table.get_mut(section).and_then(|section| section.get_mut(name)) else {
@@ -176,6 +218,45 @@ mod tests {
             std::fs::write(&file, text).unwrap();
             assert_eq!(Settings::read(file.path()).unwrap(), settings);
         }
+    }
+
+    fn read(text: &str) -> Settings {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, text).unwrap();
+        Settings::read(file.path()).unwrap()
+    }
+
+    #[test]
+    fn a_stored_run_takes_a_missing_key_from_the_defaults_and_not_from_its_preset() {
+        let stored =
+            Settings::preset("scenes-vanilla").unwrap().with("model.tag_grounding", "false");
+        let (stored, preset) = (stored.unwrap(), Settings::preset("scenes-vanilla").unwrap());
+        assert_ne!(stored, preset);
+        let text = toml::to_string(&stored).unwrap();
+        let older =
+            text.replace("tag_grounding = false\n", "").replace("fit_micro_batch = true\n", "");
+        assert_eq!(text.lines().count() - older.lines().count(), 2);
+        assert_eq!(read(&older), stored);
+        assert_eq!(
+            read("format_version = 1\npreset = 'scenes-vanilla'\nmodel.kind = 'vanilla'"),
+            preset
+        );
+    }
+
+    #[test]
+    fn a_micro_batch_that_the_user_has_set_is_not_fitted() {
+        let mut preset = Settings::preset("uniter").unwrap();
+        assert!(
+            preset.fits_micro_batch()
+                && read(&toml::to_string(&preset).unwrap()).fits_micro_batch()
+        );
+        let same = preset.train.micro_tokens.to_string();
+        assert!(!preset.clone().with("train.micro_tokens", &same).unwrap().fits_micro_batch());
+        let file = format!("preset = 'uniter'\ntrain.micro_tokens = {same}\n");
+        assert!(!read(&file).fits_micro_batch());
+        assert!(read(&format!("{file}{FIT} = true")).fits_micro_batch());
+        preset.train.micro_tokens += 1;
+        assert!(!preset.fits_micro_batch());
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Error, Result};
 use burn::module::AutodiffModule;
 use burn::tensor::backend::AutodiffBackend;
 use rand::SeedableRng;
@@ -16,6 +16,7 @@ use super::objective::Tally;
 use super::state::State;
 use super::{Learner, Pace, derived_seed};
 use crate::ahead::ahead;
+use crate::backend::faults;
 use crate::inference::Questions;
 use crate::interrupt::{self, Deferral, Interrupted};
 use crate::progress::Progress;
@@ -66,28 +67,23 @@ where
     pub fn fit(mut self, train: &Questions, val: &Questions) -> Result<()> {
         let settings = self.run.settings();
         if self.run.latest().exists() {
-            self.restore()?;
+            faults::checked::<B, _>(&self.learner.device().clone(), || self.restore())?;
             match (self.state.epoch, self.state.current.steps) {
                 (epoch, 0) => eprintln!("resuming after epoch {epoch}"),
                 (epoch, steps) => eprintln!("resuming after step {steps} of epoch {}", epoch + 1),
             }
         }
         if !self.state.is_finished(settings) {
-            // If memory is going to run out, let it be now and not after hours.
-            let longest = train.grouping.worst_case(settings.train.batch);
-            eprintln!(
-                "trying the largest micro-batch, {} questions; if memory runs out, lower `train.micro_tokens`",
-                longest.len()
-            );
-            let pace = Pace { lambda: settings.align.lambda, ..Pace::default() };
-            self.learner.rehearse(train.host_batch(&longest)?, pace)?;
+            self.learner.fit_micro_batches(train, settings)?;
+            self.learner.try_largest_micro_batch(train, settings)?;
+            crate::backend::save_cache();
         }
         let deferral = Deferral::begin();
         self.clocked = Instant::now();
         while !self.state.is_finished(settings) {
             interrupt::check()?;
             let scores = self.take_steps(train).and_then(|()| self.validate(val));
-            if scores.as_ref().is_err_and(anyhow::Error::is::<Interrupted>) {
+            if scores.as_ref().is_err_and(Error::is::<Interrupted>) {
                 self.checkpoint()?;
             }
             self.end_epoch(scores?)?;
@@ -104,6 +100,17 @@ where
 
     /// Takes the steps that the current epoch has left.
     fn take_steps(&mut self, train: &Questions) -> Result<()> {
+        while let Some((micro_batches, error)) = self.take_steps_that_fit(train)? {
+            self.learner.shrink(train, &micro_batches, error)?;
+        }
+        self.ledger.close(&mut self.state)
+    }
+
+    /// Stops at an update that runs out of memory, and returns its micro-batches with the error.
+    fn take_steps_that_fit(
+        &mut self,
+        train: &Questions,
+    ) -> Result<Option<(Vec<Vec<usize>>, Error)>> {
         let settings = self.run.settings();
         let seed = |purpose, index| derived_seed(settings.train.seed, purpose, index);
         let mut order: Vec<_> = (0..train.examples.split().records().len()).collect();
@@ -111,7 +118,7 @@ where
         let per_epoch = order.len().div_ceil(settings.train.batch);
         let updates: Vec<_> = (order.chunks(settings.train.batch).skip(self.state.current.steps))
             .take(self.state.steps_left(settings))
-            .map(|questions| train.grouping.micro_batches(questions, self.learner.replicas()))
+            .map(|questions| train.grouping.micro_batches(questions, self.learner.devices().len()))
             .collect();
         let size = |groups: &Vec<Vec<usize>>| groups.iter().map(Vec::len).sum();
         let label = format!("epoch {}/{}", self.state.epoch + 1, settings.train.epochs);
@@ -125,7 +132,12 @@ where
                     lambda: self.state.lambda(settings, per_epoch),
                     dropout_seed: seed("dropout", self.state.step),
                 };
-                let terms = self.learner.step(batches?, pace)?;
+                let terms = match self.learner.compute(batches?, pace) {
+                    Err(error) if faults::is_out_of_memory(&error) => {
+                        return Ok(Some((groups.clone(), error)));
+                    }
+                    pending => self.learner.apply(pending?, pace)?,
+                };
                 self.state.count_step(pace);
                 self.ledger.enter(terms, size(groups), &mut self.state)?;
                 progress.advance(size(groups));
@@ -134,9 +146,8 @@ where
                     self.checkpoint()?;
                 }
             }
-            anyhow::Ok(())
-        })?;
-        self.ledger.close(&mut self.state)
+            Ok(None)
+        })
     }
 
     fn is_checkpoint_due(&self) -> bool {

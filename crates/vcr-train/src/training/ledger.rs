@@ -29,6 +29,7 @@ impl<B: Backend> Ledger<B> {
         }
         let (steps, sizes): (_, Vec<_>) = self.unread.drain(..).unzip();
         let values: Vec<f64> = Tensor::cat(steps, 0).try_into_data()?.iter().collect();
+        crate::backend::faults::check()?;
         for (step, questions) in values.chunks(Tally::TERMS + 1).zip(sizes) {
             let epoch = &mut state.current;
             if step[Tally::TERMS].is_finite() {

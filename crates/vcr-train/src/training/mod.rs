@@ -5,12 +5,18 @@ mod epochs;
 mod initial;
 mod learner;
 mod ledger;
+mod link;
+mod memory;
 mod objective;
 mod optimizer;
+mod parameters;
 mod phases;
 mod replicas;
 mod saving;
 mod state;
+mod update;
+#[cfg(feature = "gpu")]
+mod update_gpu;
 
 use std::path::PathBuf;
 
@@ -23,6 +29,7 @@ use vcr_data::batch::InputShape;
 use vcr_data::files::Fingerprint;
 use vcr_models::Backbone;
 
+use crate::backend::faults::{self, checked};
 use crate::features::{CheckedSplit, Encoders, Features, text_encoding, vocabulary};
 use crate::inference::Questions;
 use crate::networks::Networks;
@@ -89,7 +96,7 @@ impl<B: AutodiffBackend> Training<B> {
     pub fn run(self) -> Result<Run> {
         let initial = Initial::new(&self.settings, self.resume && self.out.join(LATEST).exists());
         let device = self.devices[0].clone();
-        self.train(false, |shape| initial.build::<B>(shape, &device))
+        checked::<B, _>(&device, || self.train(false, |shape| initial.build::<B>(shape, &device)))
     }
 
     /// Trains a backbone of your own, which `build` makes, in place of `[model]`.
@@ -97,7 +104,7 @@ impl<B: AutodiffBackend> Training<B> {
     where
         M: Backbone<B> + AutodiffModule<B, InnerModule: Backbone<B::InnerBackend>>,
     {
-        self.train(true, build)
+        checked::<B, _>(&self.devices[0].clone(), || self.train(true, build))
     }
 
     fn train<M>(
@@ -111,7 +118,9 @@ impl<B: AutodiffBackend> Training<B> {
         let Self { data, out, features, settings, resume, similarity, devices } = self;
         let device = &devices[0];
         settings.validate()?;
-        crate::backend::check_precision::<B>(settings.train.precision, device)?;
+        for device in &devices {
+            crate::backend::check_device::<B>(settings.train.precision, device)?;
+        }
         let settings = settings.with_absolute_paths()?;
         check_claim(&out, &settings, resume)?;
 
@@ -149,10 +158,12 @@ impl<B: AutodiffBackend> Training<B> {
 
         stores.fill(&train.iter().chain([&val]).collect::<Vec<_>>(), Part::WHOLE)?;
         let questions = |split| {
-            anyhow::Ok(Questions::new::<B>(stores.examples(split, text.clone())?, &settings.train))
+            anyhow::Ok(Questions::new::<B>(stores.examples(split, text.clone())?, &settings))
         };
         let (train, val) = (train.map(questions).transpose()?, questions(val)?);
         drop(encoders);
+        checked::<B, _>(device, || Ok(()))?;
+        faults::release::<B>(device);
 
         let claim = Claim::take(&out, settings, inputs, text.vocabulary(), resume)?;
         let trainer = Trainer::new(&claim.run, learner);

@@ -5,9 +5,9 @@ use align_losses::{
     RankConfig, Similarity,
 };
 use anyhow::{Result, bail};
-use burn::nn::loss::{CrossEntropyLossConfig, Reduction};
+use burn::nn::loss::Reduction;
 use burn::prelude::*;
-use burn::tensor::activation::log_sigmoid;
+use burn::tensor::activation::{log_sigmoid, log_softmax};
 use vcr_data::batch::Batch;
 use vcr_models::Prediction;
 
@@ -112,14 +112,15 @@ pub fn task_loss<B: Backend>(
     prediction: &Prediction<B>,
     labels: &Tensor<B, 1, Int>,
 ) -> Tensor<B, 1> {
-    let labels = labels.clone();
-    let Some(log_odds) = prediction.log_odds.clone() else {
-        let cross_entropy = CrossEntropyLossConfig::new().init(&labels.device());
-        return cross_entropy.forward(prediction.scores.clone(), labels);
-    };
-    let shape = log_odds.dims();
+    let shape = prediction.scores.dims();
     let choices =
         Tensor::arange(0..shape[1] as i64, &labels.device()).unsqueeze::<2>().expand(shape);
-    let signs = labels.unsqueeze_dim::<2>(1).expand(shape).equal(choices).float() * 2.0 - 1.0;
-    -log_sigmoid(log_odds * signs).mean()
+    let is_wrong = labels.clone().unsqueeze_dim::<2>(1).expand(shape).not_equal(choices);
+    match prediction.log_odds.clone() {
+        Some(log_odds) => -log_sigmoid(log_odds * (is_wrong.float() * -2.0 + 1.0)).mean(),
+        // Burn's cross-entropy gathers, and the gradient of that is a serial kernel on a GPU.
+        None => {
+            -log_softmax(prediction.scores.clone(), 1).mask_fill(is_wrong, 0.0).sum_dim(1).mean()
+        }
+    }
 }

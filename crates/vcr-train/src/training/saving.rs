@@ -33,6 +33,7 @@ impl<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>> Trainer<'_, B, M> {
             Saved { updates, run: self.state.clone(), identity: Some(self.run.identity()?) };
         (Checkpoint { tensors, state: serde_json::to_value(saved)? }.write(&self.run.latest()))
             .context(UNSAVED)?;
+        crate::backend::save_cache();
         self.save_if_best()
     }
 

@@ -64,7 +64,7 @@ fn matches_the_cpu<B: AutodiffBackend>(tolerance: f64) {
         for (found, expected) in found.iter().flatten().zip(expected.iter().flatten()) {
             let largest = expected.iter().fold(0.0, |largest, value| value.abs().max(largest));
             // A bias that shifts all of a softmax's inputs has a gradient of pure rounding.
-            assert_close(found, expected, tolerance * largest + 1e-6);
+            assert_close(found, expected, tolerance * (largest + 1e-3));
         }
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use pulp::Simd;
 
-use super::lanes::{Choice, Lanes};
+use fused_ops::lanes::{Choice, Lanes};
 
 /// A number for each item, readable by item or by block of lanes.
 #[derive(Clone)]

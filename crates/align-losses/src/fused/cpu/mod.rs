@@ -2,18 +2,16 @@
 //! not depend on the number of threads.
 
 mod alignment;
-mod lanes;
 mod list;
 mod pairs;
 mod ranking;
 mod ranks;
 
-use burn::tensor::TensorData;
-use burn_flex::{Flex, FlexTensor};
+use fused_ops::Matrix;
 use pulp::{Arch, Simd, WithSimd};
 use rayon::prelude::*;
 
-use super::{Kernels, Op, Path};
+use super::Op;
 use crate::alignment::{Alignment, BuiltIn};
 use crate::ranking::Formula;
 use alignment::{Aligner, Task};
@@ -26,18 +24,21 @@ const PAIRS_PER_TASK: usize = 400_000;
 /// An item's own work costs about as much as this many pairs.
 const PAIRS_PER_ITEM: usize = 8;
 
-impl Kernels for Flex {
-    const PATH: Path = Path::FusedCpu;
-
-    fn run(op: Op, inputs: Vec<FlexTensor>) -> Vec<FlexTensor> {
-        run_on(Arch::new(), op, inputs)
-    }
+pub fn run(op: Op, inputs: Vec<Matrix>) -> Vec<Matrix> {
+    run_on(Arch::new(), op, inputs)
 }
 
-fn run_on(arch: Arch, op: Op, inputs: Vec<FlexTensor>) -> Vec<FlexTensor> {
-    let inputs: Vec<_> = inputs.iter().map(FlexTensor::to_contiguous).collect();
-    let lists = inputs[0].layout().shape()[0];
-    let widths: Vec<_> = inputs.iter().map(|input| input.layout().shape()[1]).collect();
+pub fn scale_rows(mut rows: Matrix, factors: Matrix) -> Matrix {
+    let width = rows.columns();
+    for (row, factor) in rows.values_mut().chunks_mut(width).zip(factors.values()) {
+        row.iter_mut().for_each(|value| *value *= factor);
+    }
+    rows
+}
+
+fn run_on(arch: Arch, op: Op, inputs: Vec<Matrix>) -> Vec<Matrix> {
+    let lists = inputs[0].rows();
+    let widths: Vec<_> = inputs.iter().map(Matrix::columns).collect();
     let output_widths = op.output_widths(&widths);
     let mut outputs: Vec<_> = output_widths.iter().map(|width| vec![0.0; lists * width]).collect();
 
@@ -47,7 +48,7 @@ fn run_on(arch: Arch, op: Op, inputs: Vec<FlexTensor>) -> Vec<FlexTensor> {
         .map(|_| Rows { op, widths: &widths, inputs: Vec::new(), outputs: Vec::new() })
         .collect();
     for (input, width) in inputs.iter().zip(&widths) {
-        let parts = input.storage::<f32>().chunks(per_task * width);
+        let parts = input.values().chunks(per_task * width);
         tasks.iter_mut().zip(parts).for_each(|(task, part)| task.inputs.push(part));
     }
     for (output, width) in outputs.iter_mut().zip(&output_widths) {
@@ -56,8 +57,11 @@ fn run_on(arch: Arch, op: Op, inputs: Vec<FlexTensor>) -> Vec<FlexTensor> {
     }
     tasks.into_par_iter().for_each(|task| arch.dispatch(task));
 
-    let tensor = |(values, width)| FlexTensor::from_data(TensorData::new(values, [lists, width]));
-    outputs.into_iter().zip(output_widths).map(tensor).collect()
+    outputs
+        .into_iter()
+        .zip(output_widths)
+        .map(|(values, width)| Matrix::new(values, width))
+        .collect()
 }
 
 fn pairs_per_list(op: Op, widths: &[usize]) -> usize {
@@ -194,7 +198,7 @@ mod tests {
         let mut rng = ChaCha8Rng::seed_from_u64(0);
         let mut random = |draw: fn(&mut ChaCha8Rng) -> f32| {
             let values: Vec<_> = (0..3 * 150).map(|_| draw(&mut rng)).collect();
-            FlexTensor::from_data(TensorData::new(values, [3, 150]))
+            Matrix::new(values, 150)
         };
         let inputs = vec![
             random(|rng| rng.random_range(-3.0..3.0)),
@@ -219,7 +223,7 @@ mod tests {
             let run = |arch| run_on(arch, Op::Ranking(formula), inputs.clone());
             for arch in narrower.into_iter().flatten() {
                 for (found, widest) in run(arch).iter().zip(run(Arch::new())) {
-                    let (found, widest) = (found.storage::<f32>(), widest.storage::<f32>());
+                    let (found, widest) = (found.values(), widest.values());
                     let tolerance = 1e-3 * widest.iter().fold(0.0, |most, x| x.abs().max(most));
                     let is_close = |(a, b): (&f32, &f32)| (a - b).abs() <= tolerance;
                     assert!(found.iter().zip(widest).all(is_close), "{formula:?} on {arch:?}");

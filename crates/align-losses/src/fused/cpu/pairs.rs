@@ -2,8 +2,8 @@
 
 use pulp::Simd;
 
-use super::lanes::Lanes;
 use super::list::{Column, List};
+use fused_ops::lanes::Lanes;
 
 /// How many items meet each loaded block. Four keep the divider busy, and their sums fit in
 /// registers.

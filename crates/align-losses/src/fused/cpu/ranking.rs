@@ -4,11 +4,11 @@ use std::f32::consts::LN_2;
 
 use pulp::Simd;
 
-use super::lanes::Lanes;
 use super::list::{Column, List};
 use super::pairs::{Pair, sum_pairs};
 use super::ranks::{Places, Ranks};
 use crate::ranking::{Formula, Gain, Ndcg, Penalty};
+use fused_ops::lanes::Lanes;
 
 /// The caller loads `scores` and `labels`, and each loss sets `gradient`.
 pub struct Ranking<S: Simd> {

@@ -2,9 +2,9 @@
 
 use pulp::Simd;
 
-use super::lanes::{Lanes, Tally};
 use super::list::{Column, List};
 use super::pairs::{Pair, sum_pairs};
+use fused_ops::lanes::{Lanes, Tally};
 
 /// The widest `α (max − min)` for which the ratio of two [`Powers`] is still a normal f32.
 const MAX_SPREAD: f32 = 80.0;

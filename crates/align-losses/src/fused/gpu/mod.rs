@@ -3,32 +3,14 @@
 mod kernels;
 
 use burn::tensor::DType;
-use burn_cubecl::kernel::into_contiguous;
-use burn_cubecl::ops::numeric::empty_device_contiguous_dtype;
+use burn_cubecl::CubeRuntime;
 use burn_cubecl::tensor::CubeTensor;
-use burn_cubecl::{BoolElement, CubeBackend, CubeRuntime, FloatElement, IntElement};
-use cubecl::calculate_cube_count_elemwise;
-use cubecl::prelude::*;
+use fused_ops::gpu::{array, empty, grid};
 
-use super::{Kernels, Op, Path};
+use super::Op;
 use crate::ranking::{Formula, Gain, Ndcg, Penalty};
 
-impl<R, F, I, BT> Kernels for CubeBackend<R, F, I, BT>
-where
-    R: CubeRuntime,
-    F: FloatElement,
-    I: IntElement,
-    BT: BoolElement,
-{
-    const PATH: Path = Path::FusedGpu;
-
-    fn run(op: Op, inputs: Vec<CubeTensor<R>>) -> Vec<CubeTensor<R>> {
-        run(op, inputs)
-    }
-}
-
-fn run<R: CubeRuntime>(op: Op, inputs: Vec<CubeTensor<R>>) -> Vec<CubeTensor<R>> {
-    let inputs: Vec<_> = inputs.into_iter().map(into_contiguous).collect();
+pub fn run<R: CubeRuntime>(op: Op, inputs: Vec<CubeTensor<R>>) -> Vec<CubeTensor<R>> {
     let lists = Lists { scores: &inputs[0], mask: &inputs[inputs.len() - 1] };
     match op {
         Op::Ranks { alpha } => vec![lists.ranks(alpha)],
@@ -41,7 +23,7 @@ fn run<R: CubeRuntime>(op: Op, inputs: Vec<CubeTensor<R>>) -> Vec<CubeTensor<R>>
             lists.pairwise(&inputs[1], penalty, weights)
         }
         Op::Ranking(Formula::Softmax | Formula::ApproxMrr { .. }) | Op::Alignment(_) => {
-            unreachable!("the dispatcher leaves {op:?} to Burn's operations")
+            unreachable!("`runs_on` leaves {op:?} to Burn's operations")
         }
     }
 }
@@ -49,14 +31,13 @@ fn run<R: CubeRuntime>(op: Op, inputs: Vec<CubeTensor<R>>) -> Vec<CubeTensor<R>>
 /// Launches one unit per item, with the mask, these tensors, the list length and these values.
 macro_rules! launch {
     ($lists:expr, $kernel:ident, [$($tensor:expr),*] $(, $value:expr)*) => {{
-        let (client, units) = (&$lists.mask.client, $lists.mask.meta.num_elements());
-        let cube = CubeDim::new(client, units);
+        let (count, cube) = grid($lists.mask, $lists.mask.meta.num_elements());
         kernels::$kernel::launch::<R>(
-            client,
-            calculate_cube_count_elemwise(client, units, cube),
+            &$lists.mask.client,
+            count,
             cube,
-            $lists.mask.clone().into_array_arg(),
-            $($tensor.clone().into_array_arg(),)*
+            array($lists.mask),
+            $(array(&$tensor),)*
             $lists.items(),
             $($value,)*
         )
@@ -74,11 +55,7 @@ impl<R: CubeRuntime> Lists<'_, R> {
     }
 
     fn empty<const N: usize>(&self, width: usize) -> [CubeTensor<R>; N] {
-        let CubeTensor { client, device, meta, .. } = self.mask;
-        std::array::from_fn(|_| {
-            let shape = [meta.shape()[0], width].into();
-            empty_device_contiguous_dtype(client.clone(), device.clone(), shape, DType::F32)
-        })
+        std::array::from_fn(|_| empty(self.mask, [self.mask.meta.shape()[0], width], DType::F32))
     }
 
     fn ranks(&self, alpha: f64) -> CubeTensor<R> {

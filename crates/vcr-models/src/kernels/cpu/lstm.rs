@@ -1,46 +1,73 @@
-//! One direction of an LSTM, over all its time steps.
+//! The LSTM, one direction after the other.
 
 use std::ops::Range;
 
-use super::Reverse;
-use super::math::{sigmoid, tanh};
-use super::matrix::{Matrix, View, in_parallel};
+use fused_ops::math::{sigmoid, tanh};
+use fused_ops::{Matrix, Outputs, in_parallel};
+
+use super::product::View;
+use crate::kernels::{Lstm, unpack};
 
 /// Sequences per task. Each task runs all of its steps without waiting for another.
 const SEQUENCES_PER_TASK: usize = 128;
 
-/// `inputs` has each token's four gates before the recurrence. `steps` lists the tokens of each
-/// time step, where a sequence keeps its place and the longest come first. Other rows give 0.
-pub fn lstm([inputs, recurrent]: [Matrix; 2], steps: &[Vec<usize>]) -> (Matrix, Reverse<2>) {
-    let (tokens, hidden) = (inputs.rows(), recurrent.rows());
+pub fn lstm(lstm: Lstm, inputs: Vec<Matrix>) -> Outputs<Matrix> {
+    let [forward, reverse, forward_weight, reverse_weight] = unpack(inputs);
+    let (tokens, hidden) = (forward.rows(), forward_weight.rows());
+    let directions = [
+        (run(&forward, &forward_weight, &lstm.steps(false)), forward_weight),
+        (run(&reverse, &reverse_weight, &lstm.steps(true)), reverse_weight),
+    ];
+    let mut output = Matrix::zeros(tokens, 2 * hidden);
+    for (direction, (traces, _)) in directions.iter().enumerate() {
+        put_in_token_order(traces, |trace| &trace.states, &mut output, direction * hidden);
+    }
+    Outputs::new(output, move |gradient, _| {
+        let [forward, reverse] = directions;
+        let [of_forward, of_forward_weight] = run_backward(forward.0, &forward.1, &gradient, 0);
+        let [of_reverse, of_reverse_weight] =
+            run_backward(reverse.0, &reverse.1, &gradient, hidden);
+        [of_forward, of_reverse, of_forward_weight, of_reverse_weight].map(Some).into()
+    })
+}
+
+/// `steps` lists the tokens of each time step, where a sequence keeps its place.
+fn run(inputs: &Matrix, recurrent: &Matrix, steps: &[Vec<usize>]) -> Vec<Trace> {
     // Dealt out in turn, so that every task gets long and short sequences.
     let tasks = steps[0].len().div_ceil(SEQUENCES_PER_TASK).next_multiple_of(2).min(steps[0].len());
-    let traces = in_parallel(
+    in_parallel(
         (0..tasks).map(|task| Trace::new(steps, task, tasks)).collect(),
         #[inline(always)]
-        |trace| trace.forward(&inputs, &recurrent),
-    );
-    let output = in_token_order(&traces, |trace| &trace.states, tokens, hidden);
+        |trace| trace.forward(inputs, recurrent),
+    )
+}
 
-    let reverse = move |gradient: Matrix, _| {
-        let transposed = (0..4 * hidden * hidden).map(|at| recurrent.row(at % hidden)[at / hidden]);
-        let transposed = Matrix::new(transposed.collect(), hidden);
-        let traces = in_parallel(
-            traces,
-            #[inline(always)]
-            |trace| trace.backward(&gradient, &transposed),
-        );
-        let mut of_recurrent = Matrix::zeros(hidden, 4 * hidden);
-        for Trace { steps, states, gates, .. } in traces.iter().filter(|t| t.steps.len() > 1) {
-            let earlier =
-                steps.windows(2).map(|s| &states[s[0].start * hidden..][..s[1].len() * hidden]);
-            let earlier = earlier.collect::<Vec<_>>().concat();
-            let later = View::new(&gates[steps[1].start * 4 * hidden..], 4 * hidden);
-            View::new(&earlier, hidden).transposed().add_product(later, of_recurrent.values_mut());
-        }
-        [in_token_order(&traces, |trace| &trace.gates, tokens, 4 * hidden), of_recurrent].map(Some)
-    };
-    (output, Box::new(reverse))
+/// The gradients of a direction's gates and weights. Its states begin at column `first`.
+fn run_backward(
+    traces: Vec<Trace>,
+    recurrent: &Matrix,
+    gradient: &Matrix,
+    first: usize,
+) -> [Matrix; 2] {
+    let hidden = recurrent.rows();
+    let transposed = (0..4 * hidden * hidden).map(|at| recurrent.row(at % hidden)[at / hidden]);
+    let transposed = Matrix::new(transposed.collect(), hidden);
+    let traces = in_parallel(
+        traces,
+        #[inline(always)]
+        |trace| trace.backward(gradient, first, &transposed),
+    );
+    let mut of_recurrent = Matrix::zeros(hidden, 4 * hidden);
+    for Trace { steps, states, gates, .. } in traces.iter().filter(|t| t.steps.len() > 1) {
+        let earlier =
+            steps.windows(2).map(|s| &states[s[0].start * hidden..][..s[1].len() * hidden]);
+        let earlier = earlier.collect::<Vec<_>>().concat();
+        let later = View::new(&gates[steps[1].start * 4 * hidden..], 4 * hidden);
+        View::new(&earlier, hidden).transposed().add_product(later, of_recurrent.values_mut());
+    }
+    let mut of_gates = Matrix::zeros(gradient.rows(), 4 * hidden);
+    put_in_token_order(&traces, |trace| &trace.gates, &mut of_gates, 0);
+    [of_gates, of_recurrent]
 }
 
 /// Some of the sequences, with a row per token in the order of time.
@@ -78,7 +105,7 @@ impl Trace {
             let gates = &mut gates[step.start * 4 * hidden..];
             if time > 0 {
                 let earlier = &states[steps[time - 1].start * hidden..][..step.len() * hidden];
-                View::new(earlier, hidden).add_product(recurrent.view(), gates);
+                View::new(earlier, hidden).add_product(View::of(recurrent), gates);
             }
             let running = gates.chunks_mut(4 * hidden).zip(carried.chunks_mut(hidden));
             for (row, (gates, cell)) in step.clone().zip(running) {
@@ -99,9 +126,9 @@ impl Trace {
     }
 
     #[inline(always)]
-    fn backward(mut self, gradient: &Matrix, transposed: &Matrix) -> Self {
+    fn backward(mut self, gradient: &Matrix, first: usize, transposed: &Matrix) -> Self {
         let Self { tokens, steps, gates, cells, .. } = &mut self;
-        let hidden = gradient.columns();
+        let hidden = transposed.columns();
         let zeros = vec![0.0; steps[0].len() * hidden];
         let (mut of_states, mut of_cells) = (zeros.clone(), zeros.clone());
         for (time, step) in steps.iter().enumerate().rev() {
@@ -110,7 +137,7 @@ impl Trace {
             for (place, (row, gates)) in step.clone().zip(gates.chunks_mut(4 * hidden)).enumerate()
             {
                 let [input, forget, update, output] = quarters(gates, hidden);
-                let upstream = &gradient.row(tokens[row])[..hidden];
+                let upstream = &gradient.row(tokens[row])[first..][..hidden];
                 let (cell, earlier) =
                     (&cells[row * hidden..][..hidden], &earlier[place * hidden..][..hidden]);
                 let of_state = &of_states[place * hidden..][..hidden];
@@ -132,7 +159,7 @@ impl Trace {
             if time > 0 {
                 let of_states = &mut of_states[..step.len() * hidden];
                 of_states.fill(0.0);
-                View::new(gates, 4 * hidden).add_product(transposed.view(), of_states);
+                View::new(gates, 4 * hidden).add_product(View::of(transposed), of_states);
             }
         }
         self
@@ -147,23 +174,21 @@ fn quarters(gates: &mut [f32], hidden: usize) -> [&mut [f32]; 4] {
     [input, forget, update, &mut output[..hidden]]
 }
 
-fn in_token_order(
+/// Copies each token's `values` to its row of `output`, from column `first` on.
+fn put_in_token_order(
     traces: &[Trace],
     values: fn(&Trace) -> &[f32],
-    tokens: usize,
-    width: usize,
-) -> Matrix {
-    let mut sources = vec![None; tokens];
+    output: &mut Matrix,
+    first: usize,
+) {
+    let (mut sources, width) = (vec![&[][..]; output.rows()], output.columns());
     for trace in traces {
-        for (&token, row) in trace.tokens.iter().zip(values(trace).chunks(width)) {
-            sources[token] = Some(row);
-        }
+        let rows = values(trace).chunks(values(trace).len() / trace.tokens.len());
+        trace.tokens.iter().zip(rows).for_each(|(&token, row)| sources[token] = row);
     }
-    let mut output = Matrix::zeros(tokens, width);
     output.map_chunks(|offset, chunk| {
         for (row, source) in chunk.chunks_mut(width).zip(&sources[offset / width..]) {
-            source.inspect(|source| row.copy_from_slice(source));
+            row[first..][..source.len()].copy_from_slice(source);
         }
     });
-    output
 }

@@ -3,72 +3,62 @@
 //! A head's scores are kept as `[keys, queries]`. The softmax then runs down the columns, and no
 //! loop has to sum across SIMD lanes.
 
-use super::Reverse;
-use super::math::{Mask, exp};
-use super::matrix::{Matrix, in_parallel};
+use fused_ops::math::exp;
+use fused_ops::{Matrix, Outputs, in_parallel};
+
+use crate::kernels::{Attention, Mask, unpack};
 
 const LANES: usize = 8;
 /// Rows of a product that are summed together, in registers.
 const ROWS: usize = 4;
 
-/// `inputs` are the queries, keys and values. Rows past the last sequence give 0.
-pub fn attention(
-    inputs: [Matrix; 3],
-    lengths: Vec<usize>,
-    heads: usize,
-    mask: Option<Mask>,
-) -> (Matrix, Reverse<3>) {
-    let layer = Layer { inputs, lengths, heads, mask };
-    let [output] = layer.for_each_head(
+pub fn attention(attention: Attention, inputs: Vec<Matrix>) -> Outputs<Matrix> {
+    let [input] = unpack(inputs);
+    let output = for_each_head(
+        &attention,
+        &input,
+        input.columns() / 3,
         #[inline(always)]
-        |head, scratch, [output]| head.forward(scratch, output),
+        |head, scratch, output| head.forward(scratch, output),
     );
-    let reverse = move |gradient: Matrix, _| {
-        let gradients = layer.for_each_head(
+    Outputs::new(output, move |gradient, _| {
+        vec![Some(for_each_head(
+            &attention,
+            &input,
+            input.columns(),
             #[inline(always)]
-            |head, scratch, outputs| head.backward(&gradient, scratch, outputs),
-        );
-        gradients.map(Some)
-    };
-    (output, Box::new(reverse))
+            |head, scratch, output| head.backward(&gradient, scratch, output),
+        ))]
+    })
 }
 
-struct Layer {
-    inputs: [Matrix; 3],
-    lengths: Vec<usize>,
-    heads: usize,
-    mask: Option<Mask>,
-}
-
-impl Layer {
-    /// `work` gets each output from the head's first value on.
-    fn for_each_head<const N: usize>(
-        &self,
-        work: impl Fn(Head, &mut Scratch, [&mut [f32]; N]) + Sync,
-    ) -> [Matrix; N] {
-        let (tokens, stride) = (self.inputs[0].rows(), self.inputs[0].columns());
-        let mut outputs = std::array::from_fn(|_| Matrix::zeros(tokens, stride));
-        let (mut rest, mut start) = (outputs.each_mut().map(Matrix::values_mut), 0);
-        let sequences = self.lengths.iter().map(|&length| {
-            let own = rest.each_mut().map(|rest| rest.split_off_mut(..length * stride));
-            start += length;
-            (start - length, length, own.map(|own| own.expect("the lengths fit the tokens")))
-        });
-        in_parallel(
-            sequences.collect(),
-            #[inline(always)]
-            |(start, length, mut outputs)| {
-                let (mut scratch, width) = (Scratch::default(), stride / self.heads);
-                for number in 0..self.heads {
-                    let mask = self.mask.map(|mask| mask.part(start * self.heads + number));
-                    let offset = start * stride + number * width;
-                    let head = Head { inputs: &self.inputs, offset, length, width, stride, mask };
-                    work(head, &mut scratch, outputs.each_mut().map(|o| &mut o[number * width..]));
-                }
-            },
-        );
-        outputs
-    }
+/// `work` gets its sequence's rows of an output that has so many `columns`.
+fn for_each_head(
+    &Attention { ref lengths, heads, mask, .. }: &Attention,
+    input: &Matrix,
+    columns: usize,
+    work: impl Fn(Head, &mut Scratch, &mut [f32]) + Sync,
+) -> Matrix {
+    let mut output = Matrix::zeros(input.rows(), columns);
+    let (mut rest, mut start) = (output.values_mut(), 0);
+    let sequences = lengths.iter().map(|&length| {
+        let own = rest.split_off_mut(..length * columns).expect("the lengths fit the tokens");
+        start += length;
+        (start - length, length, own)
+    });
+    in_parallel(
+        sequences.collect(),
+        #[inline(always)]
+        |(start, length, output)| {
+            let (mut scratch, width) = (Scratch::default(), input.columns() / 3 / heads);
+            for number in 0..heads {
+                let mask = mask.map(|mask| mask.part(start * heads + number));
+                let head = Head { input, start, length, column: number * width, width, mask };
+                work(head, &mut scratch, output);
+            }
+        },
+    );
+    output
 }
 
 #[derive(Default)]
@@ -82,19 +72,29 @@ struct Scratch {
 /// One head of one sequence.
 #[derive(Clone, Copy)]
 struct Head<'a> {
-    inputs: &'a [Matrix; 3],
-    offset: usize,
+    input: &'a Matrix,
+    /// Its first row, and its first column among the queries.
+    start: usize,
+    column: usize,
     length: usize,
     width: usize,
-    stride: usize,
     mask: Option<Mask>,
 }
 
 impl<'a> Head<'a> {
-    /// This head's `[length, width]` part of a matrix.
-    fn part(self, matrix: &'a Matrix) -> Strided<'a> {
-        let values = &matrix.values()[self.offset..];
-        Strided { values, shape: [self.length, self.width], strides: [self.stride, 1] }
+    /// This head's `[length, width]` part of a matrix, in the columns from `first` on.
+    fn part(self, matrix: &'a Matrix, first: usize) -> Strided<'a> {
+        let values = &matrix.values()[self.start * matrix.columns() + first + self.column..];
+        Strided { values, shape: [self.length, self.width], strides: [matrix.columns(), 1] }
+    }
+
+    /// Where the queries, the keys and the values begin in a row.
+    fn firsts(self) -> [usize; 3] {
+        [0, 1, 2].map(|part| part * self.input.columns() / 3)
+    }
+
+    fn inputs(self) -> [Strided<'a>; 3] {
+        self.firsts().map(|first| self.part(self.input, first))
     }
 
     fn scale(self) -> f32 {
@@ -103,8 +103,9 @@ impl<'a> Head<'a> {
 
     #[inline(always)]
     fn weigh(self, Scratch { factor, weights, .. }: &mut Scratch) {
-        factor.load(self.part(&self.inputs[0]).transposed(), self.scale());
-        weights.multiply(self.part(&self.inputs[1]), factor);
+        let [queries, keys, _] = self.inputs();
+        factor.load(queries.transposed(), self.scale());
+        weights.multiply(keys, factor);
         weights.softmax_columns();
     }
 
@@ -116,9 +117,9 @@ impl<'a> Head<'a> {
     }
 
     #[inline(always)]
-    fn store(self, from: Strided, scale: f32, output: &mut [f32]) {
-        for token in 0..self.length {
-            for (at, output) in output[token * self.stride..][..self.width].iter_mut().enumerate() {
+    fn store(self, from: Strided, scale: f32, output: &mut [f32], first: usize) {
+        for (token, row) in output.chunks_mut(output.len() / self.length).enumerate() {
+            for (at, output) in row[first + self.column..][..self.width].iter_mut().enumerate() {
                 *output = from.at(token, at) * scale;
             }
         }
@@ -129,31 +130,31 @@ impl<'a> Head<'a> {
         self.weigh(scratch);
         let Scratch { weights, result, .. } = scratch;
         self.drop_out(weights);
-        result.multiply(self.part(&self.inputs[2]).transposed(), weights);
-        self.store(result.strided().transposed(), 1.0, output);
+        result.multiply(self.inputs()[2].transposed(), weights);
+        self.store(result.strided().transposed(), 1.0, output, 0);
     }
 
     #[inline(always)]
-    fn backward(self, gradient: &'a Matrix, scratch: &mut Scratch, outputs: [&mut [f32]; 3]) {
+    fn backward(self, gradient: &'a Matrix, scratch: &mut Scratch, output: &mut [f32]) {
         self.weigh(scratch);
         let Scratch { factor, weights, scores, result } = scratch;
-        let [queries, keys, values] = self.inputs.each_ref().map(|input| self.part(input));
-        let ([of_queries, of_keys, of_values], gradient) = (outputs, self.part(gradient));
+        let [queries, keys, values] = self.inputs();
+        let ([of_queries, of_keys, of_values], gradient) = (self.firsts(), self.part(gradient, 0));
 
         factor.load(gradient.transposed(), 1.0);
         scores.multiply(values, factor);
         self.drop_out(scores);
         scores.through_softmax(weights);
         result.multiply(keys.transposed(), scores);
-        self.store(result.strided().transposed(), self.scale(), of_queries);
+        self.store(result.strided().transposed(), self.scale(), output, of_queries);
         factor.load(queries, 1.0);
         result.multiply(scores.strided(), factor);
-        self.store(result.strided(), self.scale(), of_keys);
+        self.store(result.strided(), self.scale(), output, of_keys);
 
         self.drop_out(weights);
         factor.load(gradient, 1.0);
         result.multiply(weights.strided(), factor);
-        self.store(result.strided(), 1.0, of_values);
+        self.store(result.strided(), 1.0, output, of_values);
     }
 }
 
@@ -301,38 +302,6 @@ impl Tile {
                 let (gradients, weights) = (self.values[at], weights.values[at]);
                 self.values[at] = std::array::from_fn(|l| (gradients[l] - means[l]) * weights[l]);
             }
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use burn::prelude::*;
-
-    use super::super::run;
-    use super::super::testing::{Cpu, numbers};
-    use super::*;
-
-    #[test]
-    fn with_dropout_the_gradient_follows_finite_differences() {
-        let loss = |inputs: [Tensor<Cpu, 2>; 3], probability| {
-            let mask = Some(Mask::new([3, 4], probability));
-            (run(inputs, |x| attention(x, vec![9, 2], 2, mask)) * numbers([11, 6], 7)).sum()
-        };
-        let inputs = [0, 1, 2].map(|salt| numbers([11, 6], salt).require_grad());
-        let (dropped, whole) = (loss(inputs.clone(), 0.4), loss(inputs.clone(), 0.0));
-        assert!((dropped.clone() - whole).abs().into_scalar() > 0.1);
-        let gradients = dropped.backward();
-        for (at, input) in inputs.iter().enumerate() {
-            let direction = numbers([11, 6], 9);
-            let moved = |step: f32| {
-                let mut inputs = inputs.clone();
-                inputs[at] = input.clone() + direction.clone() * step;
-                loss(inputs, 0.4).into_scalar()
-            };
-            let slope = (moved(2e-3) - moved(-2e-3)) / 4e-3;
-            let found = (input.grad(&gradients).unwrap() * direction.inner()).sum().into_scalar();
-            assert!((found - slope).abs() < 0.01 * slope.abs().max(1.0), "{found} {slope}");
         }
     }
 }

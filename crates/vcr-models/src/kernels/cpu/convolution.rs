@@ -2,30 +2,18 @@
 
 use std::array::from_fn;
 
+use fused_ops::Matrix;
 use pulp::Arch;
 
-use super::matrix::{Matrix, View};
+use super::product::View;
+use crate::kernels::Grid;
 
 /// Pixels or tiles per product: enough to repay reading the weights, few enough for the cache.
 const ROWS_PER_PRODUCT: usize = 576;
 const LANES: usize = 16;
 type Lanes = [f32; LANES];
 
-/// Images, height and width of a map that has a row for each pixel.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Grid(pub [usize; 3]);
-
 impl Grid {
-    /// What a window of odd side gives, padded by half its side.
-    pub fn strided(self, stride: usize) -> Self {
-        let [images, height, width] = self.0;
-        Self([images, height.div_ceil(stride), width.div_ceil(stride)])
-    }
-
-    fn pixels(self) -> usize {
-        self.0.iter().product()
-    }
-
     fn place(self, row: usize) -> [usize; 3] {
         let [_, height, width] = self.0;
         [row / (height * width), row / width % height, row % width]

@@ -4,10 +4,14 @@
 //! why everything in the CPU kernels is `#[inline(always)]`, and loops stand in for iterators'
 //! closures.
 
-use std::f32::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
+#![allow(missing_docs, reason = "the methods are named after f32's")]
+
+use std::f32::consts::{FRAC_1_SQRT_2, LN_2};
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
 use pulp::Simd;
+
+use crate::math::{MANTISSA_BITS, Number, exp_in_range};
 
 #[derive(Clone, Copy)]
 pub struct Lanes<S: Simd>(pub S, pub S::f32s);
@@ -86,7 +90,6 @@ impl<S: Simd> Choice<S> {
 
 /// [`Lanes::exp`] is 0 below minus this, which keeps products clear of slow subnormal numbers.
 const EXP_FLOOR: f32 = 60.0;
-const MANTISSA_BITS: u32 = 23;
 /// From here on, the next f32 is 1 larger: an integer added to its bits is added to its value.
 const UNIT_STEPS: f32 = (1 << MANTISSA_BITS) as f32;
 
@@ -164,21 +167,10 @@ impl<S: Simd> Lanes<S> {
         self.0.reduce_max_f32s(self.1)
     }
 
-    /// For arguments up to 60: `2^n e^r`, with the Taylor series of the small remainder `r`.
+    /// For arguments up to 60.
     #[inline(always)]
     pub fn exp(self) -> Self {
-        /// Adding it leaves the nearest integer, plus f32's exponent bias, in the low bits.
-        const ROUNDER: f32 = (3 << (MANTISSA_BITS - 1)) as f32 + 127.0;
-        /// ln 2 in two parts, the first short enough to multiply exactly.
-        const HEAD: f32 = 355.0 / 512.0;
-        const TAIL: f32 = (std::f64::consts::LN_2 - HEAD as f64) as f32;
-        let (simd, x) = (self.0, self.max(-EXP_FLOOR));
-        let rounded = x.mul_add(LOG2_E, ROUNDER);
-        let n = rounded - ROUNDER;
-        let r = n.mul_add(-TAIL, n.mul_add(-HEAD, x));
-        let series = r.polynomial([1. / 720., 1. / 120., 1. / 24., 1. / 6., 0.5, 1., 1.]);
-        let power = simd.wrapping_dyn_shl_u32s(rounded.bits(), simd.splat_u32s(MANTISSA_BITS));
-        self.gt(-EXP_FLOOR).pick(series * Self::from_bits(simd, power), 0.0)
+        self.gt(-EXP_FLOOR).pick(exp_in_range(self.max(-EXP_FLOOR)), 0.0)
     }
 
     /// For positive normal arguments: `n ln 2 + ln m`, with `m` within a factor √2 of 1.
@@ -213,16 +205,6 @@ impl<S: Simd> Lanes<S> {
         (is_positive.pick(large, small), is_positive.pick(small, large))
     }
 
-    /// The coefficient of the highest power comes first.
-    #[inline(always)]
-    fn polynomial<const N: usize>(self, coefficients: [f32; N]) -> Self {
-        let mut value = Self::splat(self.0, coefficients[0]);
-        for &coefficient in &coefficients[1..] {
-            value = value.mul_add(self, coefficient);
-        }
-        value
-    }
-
     #[inline(always)]
     fn bits(self) -> S::u32s {
         self.0.transmute_u32s_f32s(self.1)
@@ -231,6 +213,24 @@ impl<S: Simd> Lanes<S> {
     #[inline(always)]
     fn from_bits(simd: S, bits: S::u32s) -> Self {
         Self(simd, simd.transmute_f32s_u32s(bits))
+    }
+}
+
+impl<S: Simd> Number for Lanes<S> {
+    #[inline(always)]
+    fn constant(self, value: f32) -> Self {
+        Self::splat(self.0, value)
+    }
+
+    #[inline(always)]
+    fn times_plus(self, factor: Self, term: Self) -> Self {
+        self.mul_add(factor, term)
+    }
+
+    #[inline(always)]
+    fn low_bits_as_exponent(self) -> Self {
+        let shift = self.0.splat_u32s(MANTISSA_BITS);
+        Self::from_bits(self.0, self.0.wrapping_dyn_shl_u32s(self.bits(), shift))
     }
 }
 

@@ -1,0 +1,55 @@
+//! Multi-head self-attention on packed sequences.
+
+use burn::prelude::*;
+use burn::tensor::DType;
+use burn::tensor::activation::softmax;
+use fused_ops::{Layout, Operation};
+
+use super::product::plain_product;
+use super::{Dropout, Layer, Mask, SumRows, unpack};
+use crate::layers::{key_bias, padded_rows, starts};
+
+/// From `[tokens, 3 × width]` queries, keys and values to `[tokens, width]` contexts. Rows past
+/// the last sequence give 0. The kernels store no matrix of weights.
+pub struct Attention {
+    pub lengths: Vec<usize>,
+    pub heads: usize,
+    /// Dropout on the weights.
+    pub mask: Option<Mask>,
+    /// The type of the plain form's factors.
+    pub factors: DType,
+}
+
+impl Layer<2> for Attention {
+    fn plain<B: Backend>(self, inputs: Vec<Tensor<B, 2>>) -> Tensor<B, 2> {
+        let ([input], Self { lengths, heads, mask, factors }) = (unpack(inputs), self);
+        let (tokens, width) = (input.dims()[0], input.dims()[1] / 3);
+        let (sequences, longest) = (lengths.len(), lengths.iter().copied().fold(0, usize::max));
+        let bias = key_bias(&lengths, longest, &input.device()).unsqueeze_dim::<4>(1);
+        let padded = SumRows::select(padded_rows(&lengths, longest).flatten()).plain(vec![input]);
+        let [queries, keys, values] = [0, 1, 2].map(|part| {
+            let part = padded.clone().narrow(1, part * width, width);
+            part.reshape([sequences, longest, heads, width / heads]).swap_dims(1, 2)
+        });
+
+        let scale = ((width / heads) as f64).sqrt().recip();
+        let mut weights =
+            softmax(plain_product(queries * scale, keys.transpose(), factors) + bias, 3);
+        if let Some(mask) = mask {
+            weights = Dropout(mask).plain_of(weights);
+        }
+        let contexts = plain_product(weights, values, factors).swap_dims(1, 2);
+        let places = starts(&lengths).into_iter().zip(&lengths).enumerate().flat_map(
+            |(sequence, (start, &length))| (start..start + length).zip(sequence * longest..),
+        );
+        SumRows::new(tokens, places).plain(vec![contexts.reshape([sequences * longest, width])])
+    }
+}
+
+impl Operation for Attention {
+    fn outputs(&self, inputs: &[Layout]) -> Vec<Layout> {
+        vec![([inputs[0].0[0], inputs[0].0[1] / 3].into(), inputs[0].1)]
+    }
+
+    kernels!(attention::attention);
+}

@@ -1,0 +1,9 @@
+//! The CPU kernels. No sum's order depends on the number of threads.
+
+pub mod attention;
+pub mod convolution;
+pub mod dense;
+pub mod lstm;
+pub mod norm;
+mod product;
+pub mod rows;
