@@ -12,6 +12,8 @@
 #SBATCH --output=vcr-train-%A-%a.log
 #SBATCH --open-mode=append
 #SBATCH --requeue
+# A GPU's own threads spin while they wait, so fewer cores starve the loader.
+#SBATCH --cpus-per-task=4
 set -euo pipefail
 
 : "${SLURM_ARRAY_TASK_ID:?submit this with sbatch --array=0-N}"

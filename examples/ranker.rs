@@ -33,7 +33,9 @@ struct Ranker<B: Backend> {
 
 impl<B: Backend> Ranker<B> {
     fn forward(&self, features: Tensor<B, 2>) -> Tensor<B, 2> {
-        self.output.forward(relu(self.hidden.forward(features))).reshape([QUERIES, DOCUMENTS])
+        // Under `Fusion` with autotuning, Burn 0.21 can get a product with one column wrong.
+        let terms = relu(self.hidden.forward(features)) * self.output.weight.val().transpose();
+        terms.sum_dim(1).reshape([QUERIES, DOCUMENTS])
     }
 }
 
@@ -52,7 +54,7 @@ fn train<B: AutodiffBackend>(device: &B::Device) -> [f32; 2] {
     B::seed(device, 0);
     let mut ranker = Ranker::<B> {
         hidden: LinearConfig::new(FEATURES, 16).init(device),
-        output: LinearConfig::new(16, 1).init(device),
+        output: LinearConfig::new(16, 1).with_bias(false).init(device),
     };
     let (features, labels, mask) = batch::<B>(device);
     let metric = NdcgConfig::new().with_top(Some(5)).init();

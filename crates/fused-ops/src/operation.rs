@@ -10,7 +10,7 @@ use crate::{Matrix, Target};
 pub type Layout = (Shape, DType);
 
 /// From the first output's gradient, and which inputs need one, to the gradients of the first
-/// inputs. Each has its input's layout.
+/// inputs. Each has its input's layout. An input that gets none must have been detached.
 pub type Backward<T> = Box<dyn FnOnce(T, &[bool]) -> Vec<Option<T>> + Send>;
 
 /// What a kernel returns.

@@ -70,8 +70,12 @@ impl<B: Backend> Kernel<B> {
         inputs: [Tensor<B, 2>; N],
         mask: Tensor<B, 2, Bool>,
     ) -> Vec<Tensor<B, 2>> {
-        let inputs = inputs.into_iter().chain([mask.float()]);
-        self.1.run(self.0, inputs.map(|input| cast(input, DType::F32)).collect())
+        // Labels get no gradient, so nothing that they came from may wait for one.
+        let scores = if matches!(self.0, Op::Alignment(_)) { 2 } else { 1 };
+        let mut inputs = Vec::from(inputs.map(|input| cast(input, DType::F32)));
+        inputs[scores..].iter_mut().for_each(|labels| labels.inplace(Tensor::detach));
+        inputs.push(cast(mask.float(), DType::F32));
+        self.1.run(self.0, inputs)
     }
 
     pub fn per_list<const N: usize>(

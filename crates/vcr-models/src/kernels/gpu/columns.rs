@@ -49,9 +49,15 @@ pub fn column_sums<R: CubeRuntime>(input: CubeTensor<R>) -> CubeTensor<R> {
 /// Equally wide parts of a matrix, as views where their alignment allows.
 pub fn split_columns<R: CubeRuntime>(matrix: CubeTensor<R>, parts: usize) -> Vec<CubeTensor<R>> {
     let (rows, width) = (dims(&matrix)[0], dims(&matrix)[1] / parts);
-    (0..parts)
-        .map(|part| slice(matrix.clone(), &[0..rows, part * width..(part + 1) * width]))
-        .collect()
+    let part = |part: usize| {
+        let mut view = slice(matrix.clone(), &[0..rows, part * width..(part + 1) * width]);
+        // With the whole matrix's stride, Burn would copy even a single row to reshape it.
+        if rows == 1 {
+            view.meta.strides[0] = width;
+        }
+        view
+    };
+    (0..parts).map(part).collect()
 }
 
 /// The first row that this unit sums.
