@@ -56,7 +56,10 @@ impl Machine {
     fn fails(&self, line: &str, words: &str) {
         let log = self.ends_with(1, line);
         let (_, message) = log.split_once("error: ").unwrap();
-        assert!(message.contains(words) && message.lines().count() == 1 && message.len() < 400, "{log}");
+        assert!(
+            message.contains(words) && message.lines().count() == 1 && message.len() < 400,
+            "{log}"
+        );
     }
 
     fn count(&self, event: &str) -> usize {
@@ -66,23 +69,35 @@ impl Machine {
 
 fn files_of(folder: &Path, extension: &str) -> Vec<PathBuf> {
     let paths = folder.read_dir().into_iter().flatten().map(|entry| entry.unwrap().path());
-    let within = |path: PathBuf| if path.is_dir() { files_of(&path, extension) } else { vec![path] };
-    paths.flat_map(within).filter(|path| path.extension().is_some_and(|end| end == extension)).collect()
+    let within =
+        |path: PathBuf| if path.is_dir() { files_of(&path, extension) } else { vec![path] };
+    paths
+        .flat_map(within)
+        .filter(|path| path.extension().is_some_and(|end| end == extension))
+        .collect()
 }
 
 #[test]
 fn stand_in_counts_keep_to_their_budgets() {
-    let budgets = [("vanilla", 1200), ("uniter", 1200), ("tab-vcr", 1000), ("r2c", 2400), ("vl-bert", 1400)];
+    let budgets =
+        [("vanilla", 1200), ("uniter", 1200), ("tab-vcr", 1000), ("r2c", 2400), ("vl-bert", 1400)];
     let bf16 = budgets[..2].iter().map(|&budget| (budget, "bf16"));
-    for ((backbone, launches), precision) in budgets.map(|budget| (budget, "f32")).into_iter().chain(bf16) {
+    for ((backbone, launches), precision) in
+        budgets.map(|budget| (budget, "f32")).into_iter().chain(bf16)
+    {
         let line = format!("gpu-trace scenes-{backbone} --json --set train.precision={precision}");
-        let output = Command::new(env!("CARGO_BIN_EXE_xtask")).args(line.split(' ')).output().unwrap();
+        let output =
+            Command::new(env!("CARGO_BIN_EXE_xtask")).args(line.split(' ')).output().unwrap();
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         let row = &serde_json::from_slice::<serde_json::Value>(&output.stdout).unwrap()["rows"][0];
         let count = |key: &str| row[key].as_u64().unwrap();
         assert!((launches / 2..=launches).contains(&count("launches")), "{precision} {row}");
         assert!((1..=300).contains(&count("compiled_first")), "{precision} {row}");
-        assert_eq!([count("serial_launches"), count("compiled_again")], [0, 0], "{precision} {row}");
+        assert_eq!(
+            [count("serial_launches"), count("compiled_again")],
+            [0, 0],
+            "{precision} {row}"
+        );
     }
 }
 
@@ -101,10 +116,18 @@ fn stand_in_with_little_memory_gets_smaller_micro_batches_or_a_refusal() {
 
 #[test]
 fn stand_in_cards_exchange_through_nccl_or_else_the_host() {
-    for (libraries, way) in [(&["cuda", "nvrtc"][..], "the host"), (&["cuda", "nvrtc", "nccl"], "NCCL")] {
+    for (libraries, way) in
+        [(&["cuda", "nvrtc"][..], "the host"), (&["cuda", "nvrtc", "nccl"], "NCCL")]
+    {
         let machine = Machine::with(libraries);
-        let log = machine.ends_with(0, &format!("STANDIN_CARDS=3 {TRAIN} --preset scenes-tab-vcr --devices 1,2"));
-        assert!(log.contains(&format!("2 GPUs exchange weights and gradients through {way}")), "{log}");
+        let log = machine.ends_with(
+            0,
+            &format!("STANDIN_CARDS=3 {TRAIN} --preset scenes-tab-vcr --devices 1,2"),
+        );
+        assert!(
+            log.contains(&format!("2 GPUs exchange weights and gradients through {way}")),
+            "{log}"
+        );
         assert_eq!(machine.count("send") > 0, way == "NCCL");
         machine.fails(&format!("{TRAIN} --resume --devices 0,1"), "names GPU 1");
     }
@@ -114,7 +137,8 @@ fn stand_in_cards_exchange_through_nccl_or_else_the_host() {
 fn stand_in_of_another_model_shares_no_kernels_and_refuses_bf16_if_it_has_none() {
     let machine = Machine::new();
     let train = |card: &str, out: &str| {
-        let log = machine.ends_with(0, &format!("STANDIN_SM={card} train --data data --epochs 1 --out {out}"));
+        let log = machine
+            .ends_with(0, &format!("STANDIN_SM={card} train --data data --epochs 1 --out {out}"));
         assert!(log.contains(&format!("device: CUDA, Stand-in (sm_{card})")), "{log}");
         machine.count("compile")
     };
@@ -132,16 +156,22 @@ fn stand_in_of_another_model_shares_no_kernels_and_refuses_bf16_if_it_has_none()
 
 #[test]
 fn stand_in_that_breaks_ends_every_command_before_anything_is_saved() {
-    let (machine, words) = (Machine::new(), "the GPU has failed (the driver reports CUDA_ERROR_LAUNCH_FAILED)");
+    let (machine, words) =
+        (Machine::new(), "the GPU has failed (the driver reports CUDA_ERROR_LAUNCH_FAILED)");
     machine.ends_with(0, TRAIN);
-    let (launches, run) = (machine.count("launch"), std::fs::read(machine.path("run/latest.safetensors")).unwrap());
+    let (launches, run) =
+        (machine.count("launch"), std::fs::read(machine.path("run/latest.safetensors")).unwrap());
     // In the trial pass, and within the epoch.
     for at in [20, launches * 2 / 3] {
-        machine.fails(&format!("STANDIN_BREAK_AT={at} train --data data --out run --epochs 2 --resume"), words);
+        machine.fails(
+            &format!("STANDIN_BREAK_AT={at} train --data data --out run --epochs 2 --resume"),
+            words,
+        );
         assert!(std::fs::read(machine.path("run/latest.safetensors")).unwrap() == run);
     }
 
-    let bert = Path::new(env!("CARGO_MANIFEST_DIR")).join("../crates/vcr-models/tests/encoders/bert");
+    let bert =
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("../crates/vcr-models/tests/encoders/bert");
     std::os::unix::fs::symlink(bert, machine.path("bert")).unwrap();
     let stored = files_of(&machine.path("features"), "safetensors");
     for command in [
@@ -154,7 +184,10 @@ fn stand_in_that_breaks_ends_every_command_before_anything_is_saved() {
     }
     assert!(!machine.path("out.txt").exists());
     let words_stores = files_of(&machine.path("features"), "safetensors").into_iter();
-    assert!(!stored.is_empty() && !words_stores.into_iter().any(|shard| shard.to_string_lossy().contains("words")));
+    assert!(
+        !stored.is_empty()
+            && !words_stores.into_iter().any(|shard| shard.to_string_lossy().contains("words"))
+    );
 }
 
 #[test]
@@ -166,7 +199,8 @@ fn stand_in_without_a_compiler_is_passed_over_with_the_reason() {
 #[test]
 fn stand_in_honours_a_users_cubecl_toml() {
     let machine = Machine::new();
-    std::fs::write(machine.path("cubecl.toml"), "[compilation]\ncache = { file = 'mine' }\n").unwrap();
+    std::fs::write(machine.path("cubecl.toml"), "[compilation]\ncache = { file = 'mine' }\n")
+        .unwrap();
     machine.ends_with(0, TRAIN);
     assert_eq!(files_of(&machine.path("mine"), "cbor").len(), 1);
 }

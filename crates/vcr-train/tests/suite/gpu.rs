@@ -102,16 +102,32 @@ fn wgpu_replicas_make_the_update_of_one_device() {
     use burn::backend::wgpu::{Wgpu, WgpuDevice};
 
     let sandbox = Sandbox::new();
-    let changes = [("train.epochs", "1"), ("train.batch", "8"), ("optimizer.epsilon", "1"), ("model.dropout", "0"), ("model.object_dropout", "0")];
-    let settings = changes.iter().fold(Settings::preset(PRESETS[0]).unwrap(), |all, (key, value)| all.with(key, value).unwrap());
-    for (run, rate, replicas) in [("one", "0.5", &[][..]), ("two", "0.5", &[WgpuDevice::Cpu]), ("start", "1e-9", &[])] {
+    let changes = [
+        ("train.epochs", "1"),
+        ("train.batch", "8"),
+        ("optimizer.epsilon", "1"),
+        ("model.dropout", "0"),
+        ("model.object_dropout", "0"),
+    ];
+    let settings =
+        changes.iter().fold(Settings::preset(PRESETS[0]).unwrap(), |all, (key, value)| {
+            all.with(key, value).unwrap()
+        });
+    for (run, rate, replicas) in
+        [("one", "0.5", &[][..]), ("two", "0.5", &[WgpuDevice::Cpu]), ("start", "1e-9", &[])]
+    {
         let _turn = seeded::<Wgpu>(&Default::default());
         let settings = settings.clone().with("optimizer.learning_rate", rate).unwrap();
-        vcr_train::Training::<Autodiff<Wgpu>>::new(sandbox.path("data"), sandbox.path(run), settings, &Default::default())
-            .with_features(sandbox.path("features"))
-            .with_replicas(replicas)
-            .run()
-            .unwrap();
+        vcr_train::Training::<Autodiff<Wgpu>>::new(
+            sandbox.path("data"),
+            sandbox.path(run),
+            settings,
+            &Default::default(),
+        )
+        .with_features(sandbox.path("features"))
+        .with_replicas(replicas)
+        .run()
+        .unwrap();
     }
     assert!(sandbox.weight_gap("one", "two") < 1e-3 * sandbox.weight_gap("one", "start"));
 }

@@ -183,6 +183,8 @@ impl Strided<'_> {
 #[derive(Default)]
 struct Tile {
     values: Vec<[f32; LANES]>,
+    /// Room for the left factor of a product, with each column of [`ROWS`] rows together.
+    panels: Vec<[f32; ROWS]>,
     shape: [usize; 2],
 }
 
@@ -221,42 +223,46 @@ impl Tile {
     #[inline(always)]
     fn multiply(&mut self, left: Strided, right: &Tile) {
         self.reshape([left.shape[0], right.shape[1]]);
-        for row in (0..left.shape[0]).step_by(ROWS) {
-            for vector in (0..self.vectors()).step_by(3) {
-                match self.vectors() - vector {
-                    1 => self.multiply_block::<1>(left, right, row, vector),
-                    2 => self.multiply_block::<2>(left, right, row, vector),
-                    _ => self.multiply_block::<3>(left, right, row, vector),
+        let [rows, inner] = left.shape;
+        self.panels.resize(rows.div_ceil(ROWS) * inner, [0.0; ROWS]);
+        for (first, panel) in (0..).step_by(ROWS).zip(self.panels.chunks_mut(inner)) {
+            // Rows past the end repeat the last.
+            let rows: [usize; ROWS] = std::array::from_fn(|at| (first + at).min(rows - 1));
+            for (column, values) in panel.iter_mut().enumerate() {
+                for at in 0..ROWS {
+                    values[at] = left.at(rows[at], column);
                 }
+            }
+        }
+        for vector in (0..self.vectors()).step_by(3) {
+            match self.vectors() - vector {
+                1 => self.multiply_columns::<1>(right, vector),
+                2 => self.multiply_columns::<2>(right, vector),
+                _ => self.multiply_columns::<3>(right, vector),
             }
         }
     }
 
+    /// `N` vectors of every row, from `first` on.
     #[inline(always)]
-    fn multiply_block<const N: usize>(
-        &mut self,
-        left: Strided,
-        right: &Tile,
-        first_row: usize,
-        first_vector: usize,
-    ) {
-        // Rows past the end repeat the last.
-        let rows: [usize; ROWS] = std::array::from_fn(|at| (first_row + at).min(left.shape[0] - 1));
-        let (mut sums, vectors) = ([[[0.0; LANES]; N]; ROWS], self.vectors());
-        for inner in 0..left.shape[1] {
-            let factors = &right.values[inner * vectors + first_vector..][..N];
-            for row in 0..ROWS {
-                let scalar = left.at(rows[row], inner);
-                for vector in 0..N {
-                    for lane in 0..LANES {
-                        let sum = &mut sums[row][vector][lane];
-                        *sum = scalar.mul_add(factors[vector][lane], *sum);
+    fn multiply_columns<const N: usize>(&mut self, right: &Tile, first: usize) {
+        let (vectors, inner) = (self.vectors(), right.shape[0]);
+        for (panel, rows) in self.panels.chunks(inner).zip(self.values.chunks_mut(ROWS * vectors)) {
+            let mut sums = [[[0.0; LANES]; N]; ROWS];
+            for (scalars, factors) in panel.iter().zip(right.values.chunks_exact(vectors)) {
+                let factors = &factors[first..first + N];
+                for row in 0..ROWS {
+                    for vector in 0..N {
+                        for lane in 0..LANES {
+                            let sum = &mut sums[row][vector][lane];
+                            *sum = scalars[row].mul_add(factors[vector][lane], *sum);
+                        }
                     }
                 }
             }
-        }
-        for (row, sums) in rows.into_iter().zip(sums) {
-            self.values[row * vectors + first_vector..][..N].copy_from_slice(&sums);
+            for (row, sums) in rows.chunks_mut(vectors).zip(sums) {
+                row[first..][..N].copy_from_slice(&sums);
+            }
         }
     }
 

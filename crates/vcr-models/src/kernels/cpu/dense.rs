@@ -12,14 +12,25 @@ use crate::kernels::{Dense, Dropout, LayerNorm, Mask, Tail, unpack};
 pub fn dense(dense: Dense, inputs: Vec<Matrix>) -> Outputs<Matrix> {
     let DenseInputs { rows, weights, biases, tail } = dense.split(inputs);
     let width = weights[0].columns();
-    let mut output = if dense.has_bias {
-        let biases: Vec<_> = biases.iter().flat_map(Matrix::values).copied().collect();
-        Matrix::new(biases.repeat(rows.rows()), biases.len())
+    let mut output = if let [weight] = &weights[..] {
+        View::of(&rows).times(View::of(weight))
     } else {
-        Matrix::zeros(rows.rows(), dense.parts * width)
+        let mut output = Matrix::zeros(rows.rows(), dense.parts * width);
+        for (part, weight) in weights.iter().enumerate() {
+            View::of(&rows).add_product_at(View::of(weight), &mut output, part * width);
+        }
+        output
     };
-    for (part, weight) in weights.iter().enumerate() {
-        View::of(&rows).add_product_at(View::of(weight), &mut output, part * width);
+    if dense.has_bias {
+        let bias: Vec<_> = biases.iter().flat_map(Matrix::values).copied().collect();
+        output.map_chunks(
+            #[inline(always)]
+            |_, chunk| {
+                for row in chunk.chunks_mut(bias.len()) {
+                    row.iter_mut().zip(&bias).for_each(|(sum, bias)| *sum += bias);
+                }
+            },
+        );
     }
     let (output, through_tail) = match dense.tail {
         Tail::None => (output, Box::new(|gradient, _: &_| vec![Some(gradient)]) as Backward<_>),

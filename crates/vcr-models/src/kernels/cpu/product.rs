@@ -36,9 +36,14 @@ impl<'a> View<'a> {
     }
 
     pub fn times(self, right: View) -> Matrix {
-        let mut product = Matrix::zeros(self.shape[0], right.shape[1]);
-        self.add_product(right, product.values_mut());
-        product
+        let (length, columns) = (self.shape[0] * right.shape[1], right.shape[1]);
+        let mut product = Vec::with_capacity(length);
+        // SAFETY: there is room for the whole product, and all of it is written without being read.
+        unsafe {
+            self.gemm(right, product.as_mut_ptr(), columns, false, self.parallelism(right));
+            product.set_len(length);
+        }
+        Matrix::new(product, columns)
     }
 
     /// `sums += self · right`
@@ -73,19 +78,35 @@ impl<'a> View<'a> {
         stride: usize,
         parallelism: gemm::Parallelism,
     ) {
+        let (rows, columns) = (self.shape[0], right.shape[1]);
+        assert!(columns <= stride && rows * stride + columns <= sums.len() + stride);
+        // SAFETY: the sizes were just checked.
+        unsafe { self.gemm(right, sums.as_mut_ptr(), stride, true, parallelism) }
+    }
+
+    /// # Safety
+    ///
+    /// `output` must have room for the product's rows, `stride` apart. If `adds`, they must hold values.
+    unsafe fn gemm(
+        self,
+        right: View,
+        output: *mut f32,
+        stride: usize,
+        adds: bool,
+        parallelism: gemm::Parallelism,
+    ) {
         let ([rows, inner], columns) = (self.shape, right.shape[1]);
-        assert!(inner == right.shape[0] && columns <= stride);
-        assert!(rows * stride + columns <= sums.len() + stride);
-        // SAFETY: a view's shape and strides stay within its slice, and the sizes were just checked.
+        assert!(inner == right.shape[0]);
+        // SAFETY: a view's shape and strides stay within its slice.
         unsafe {
             gemm::gemm(
                 rows,
                 columns,
                 inner,
-                sums.as_mut_ptr(),
+                output,
                 1,
                 stride as isize,
-                true,
+                adds,
                 self.values.as_ptr(),
                 self.strides[1],
                 self.strides[0],
