@@ -160,6 +160,8 @@ fn lstms_match<B: AutodiffBackend>() {
     }
 }
 
+/// The CPU has no kernel of ours for these.
+#[cfg(any(feature = "wgpu", feature = "cuda"))]
 fn products_match<B: AutodiffBackend>() {
     fn run<B: AutodiffBackend>([batch, m, k, n]: [usize; 4]) -> Vec<TensorData> {
         outcome::<B>(&[[batch * m, k], [batch * n, k]], |x| {
@@ -219,6 +221,8 @@ suite!(on_cpu, super::Flex: rows_are_summed, linear_layers_match, norms_and_drop
 type Wgpu = burn_cubecl::CubeBackend<cubecl::wgpu::WgpuRuntime, f32, i32, u32>;
 #[cfg(feature = "wgpu")]
 suite!(wgpu, super::Wgpu);
+#[cfg(all(feature = "wgpu", feature = "fusion"))]
+suite!(wgpu_fusion, burn_fusion::Fusion<super::Wgpu>: rows_are_summed, attention_matches, lstms_match);
 #[cfg(feature = "cuda")]
 suite!(cuda, burn_cubecl::CubeBackend<cubecl::cuda::CudaRuntime, f32, i32, u8>);
 

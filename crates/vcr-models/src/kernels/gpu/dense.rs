@@ -24,7 +24,7 @@ const ONE_OVER_ROOT_TAU: f32 = 0.398_942_3;
 enum Saved<R: CubeRuntime> {
     Nothing,
     /// GELU's input, bias included.
-    Gelu(CubeTensor<R>),
+    Gelu(Box<CubeTensor<R>>),
     Norm(Box<Normed<R>>),
 }
 
@@ -38,7 +38,7 @@ pub fn dense<R: CubeRuntime>(dense: Dense, inputs: Vec<CubeTensor<R>>) -> Output
     let sums = product(&rows, &weight, dtype);
     let (output, saved) = match dense.tail {
         Tail::None => (add_bias(sums, bias.as_ref()), Saved::Nothing),
-        Tail::Gelu => (gelu(&sums, bias.as_ref()), Saved::Gelu(sums)),
+        Tail::Gelu => (gelu(&sums, bias.as_ref()), Saved::Gelu(Box::new(sums))),
         Tail::Norm { mask, epsilon } => {
             let [residual, gain, shift] = unpack(tail);
             let summands = Summands { bias, mask, residual };
@@ -50,7 +50,7 @@ pub fn dense<R: CubeRuntime>(dense: Dense, inputs: Vec<CubeTensor<R>>) -> Output
     Outputs::new(output, move |gradient, needed| {
         let (gradient, of_bias, of_tail) = match saved {
             Saved::Nothing => (gradient, None, Vec::new()),
-            Saved::Gelu(input) => (through_gelu(input, &gradient), None, Vec::new()),
+            Saved::Gelu(input) => (through_gelu(*input, &gradient), None, Vec::new()),
             Saved::Norm(normed) => {
                 let (of_update, of_bias, of_tail) = normed.backward(&gradient);
                 (of_update, Some(of_bias), of_tail.into())
