@@ -35,10 +35,10 @@ fuzz_target!(init: BENCH.seed_corpus(), |input: &[u8]| {
 });
 
 fn read_checkpoint(bytes: &[u8]) {
-    let Some(file) = pytorch::TorchFile::parse(bytes) else { return };
+    let Ok(file) = pytorch::TorchFile::parse(bytes) else { return };
     for (_, view) in &file.tensors {
         assert!(
-            file.values(view)
+            file.values(view).ok()
                 .is_none_or(|values| values.len() == view.shape.iter().product::<usize>())
         );
     }

@@ -80,6 +80,7 @@ fn main() -> ExitCode {
         return vcr_train::main();
     }
     let Cli { task, backend } = Cli::parse();
+    let _subscription = vcr_train::print_events();
     let outcome = match missing_features(&task, backend) {
         Some(features) => run_with(features),
         None => task.run(backend).map(|()| ExitCode::SUCCESS),

@@ -35,10 +35,7 @@ impl Error {
     }
 
     pub(crate) fn unless_empty(problems: Vec<Problem>) -> Result<()> {
-        match problems.is_empty() {
-            true => Ok(()),
-            false => Err(Self::Invalid(problems)),
-        }
+        if problems.is_empty() { Ok(()) } else { Err(Self::Invalid(problems)) }
     }
 }
 

@@ -5,30 +5,23 @@
 //! over one object list.
 
 pub mod batch;
+mod dataset;
 mod error;
 pub mod files;
-mod images;
 pub mod import;
 pub mod leaderboard;
-mod metadata;
-mod outlines;
 mod part;
-mod record;
 pub mod scenes;
-mod sentence;
-mod split;
 pub mod store;
-mod typed;
-mod vocabulary;
-mod words;
+mod text;
 
+pub use dataset::images::{AnnotatedImage, ImageCheck};
+pub use dataset::metadata::Metadata;
+pub use dataset::outlines::{Outline, read_outlines};
+pub use dataset::record::{CHOICES, Labels, Record};
+pub use dataset::sentence::{Sentence, Token};
+pub use dataset::split::{SPLITS, Split};
 pub use error::{Error, Problem, Result};
-pub use images::{AnnotatedImage, ImageCheck};
-pub use metadata::Metadata;
-pub use outlines::{Outline, read_outlines};
 pub use part::Part;
-pub use record::{CHOICES, Labels, Record};
-pub use sentence::{Sentence, Token};
-pub use split::{SPLITS, Split};
-pub use vocabulary::Vocabulary;
-pub use words::{Phrasing, Task, Word};
+pub use text::vocabulary::Vocabulary;
+pub use text::words::{Phrasing, Task, Word};

@@ -1,25 +1,22 @@
 //! Networks for Visual Commonsense Reasoning, generic over Burn's backend.
 //!
-//! A [`Backbone`] scores one task's candidates and says which objects it looked at. [`Model`]
-//! lists the built-in ones, and [`encoders`] holds the frozen networks that feed them.
+//! A [`Backbone`] scores one task's candidates and says which objects it looked at, and its
+//! [`Needs`] say what it reads. [`Model`] lists the built-in ones, and [`encoders`] holds the frozen
+//! networks that feed them.
 
 mod backbone;
+mod backbones;
 pub mod encoders;
 mod error;
 mod kernels;
 mod layers;
-mod model;
-mod published;
-pub mod r2c;
-pub mod tab_vcr;
-pub mod uniter;
-pub mod vanilla;
-pub mod vl_bert;
+mod needs;
 mod weights;
 
 pub use backbone::{Backbone, Prediction};
+pub use backbones::{Model, ModelConfig, r2c, tab_vcr, uniter, vanilla, vl_bert};
 pub use error::{Error, Result};
 pub use kernels::with_fixed_weights;
 pub use layers::{Precision, masked_softmax};
-pub use model::{Model, ModelConfig};
-pub use published::Loaded;
+pub use needs::{Frozen, Needs, Published};
+pub use weights::Loaded;

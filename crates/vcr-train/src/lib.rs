@@ -4,6 +4,7 @@
 //! use vcr_train::backend::Cpu;
 //! use vcr_train::{Settings, Training};
 //!
+//! let _progress = vcr_train::print_events();
 //! let device = Default::default();
 //! let settings = Settings::preset("scenes-vanilla")?.with("train.epochs", "4")?;
 //! let run = Training::<Cpu>::new("scenes", "runs/first", settings, &device).run()?;
@@ -12,44 +13,33 @@
 //! # anyhow::Ok(())
 //! ```
 
-mod ahead;
-mod ask;
+#[macro_use]
+mod process;
+
 pub mod backend;
-mod check;
 mod cli;
-mod faithfulness;
-mod features;
-mod font;
-mod grouping;
-mod hub;
-mod inference;
-mod interrupt;
-mod memory;
-mod networks;
-mod progress;
+mod evaluation;
+mod inputs;
 mod report;
 mod run;
-mod scores;
 pub mod settings;
-#[doc(hidden)]
-pub mod stepper;
 mod study;
-mod trained;
 mod training;
-mod verdict;
 
-pub use ask::{Question, Reply};
-pub use check::{CheckReport, SplitReport, check};
-pub use cli::main;
-pub use faithfulness::{Drops, Faithfulness};
-pub use features::{prepare, prepare_part};
-pub use interrupt::{Interrupted, checkpoint_on_signals};
-pub use memory::keep_freed_memory;
+#[doc(hidden)]
+pub use cli::Allocator;
+pub use cli::{main, print_events};
+pub use evaluation::{
+    Drops, Evaluation, Faithfulness, Judged, Question, Reply, Scores, Verdict, score_file,
+};
+pub use inputs::{CheckReport, SplitReport, check, prepare, prepare_part};
+pub use process::{
+    Event, Interrupted, Subscription, checkpoint_on_signals, keep_freed_memory, subscribe,
+};
 pub use report::Report;
-pub use run::{Run, Source};
-pub use scores::{Scores, score_file};
+pub use run::{Run, Source, Trained};
 pub use settings::Settings;
 pub use study::{Findings, Study};
-pub use trained::Trained;
 pub use training::Training;
-pub use verdict::{Evaluation, Judged, Verdict};
+#[doc(hidden)]
+pub use training::stepper;

@@ -4,7 +4,6 @@ use std::path::Path;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use vcr_models::ModelConfig;
 use vcr_train::Settings;
 
 use crate::generated::{self, Dataset, Lengths, Stores};
@@ -105,8 +104,9 @@ impl Request {
 
     pub fn as_proof(&self) -> Result<Self> {
         let mut settings = self.settings.clone().with("model.dropout", "0")?;
-        if let ModelConfig::Vanilla(model) = &mut settings.model {
-            model.object_dropout = 0.0;
+        // Only the recurrent models have this one.
+        if let Ok(changed) = settings.clone().with("model.object_dropout", "0") {
+            settings = changed;
         }
         Ok(Self { work: Work::Proof, settings })
     }

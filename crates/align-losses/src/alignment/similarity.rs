@@ -197,10 +197,8 @@ impl<B: Backend> Similarity<B> for Rank {
         t: Tensor<B, 2>,
         mask: Tensor<B, 2, Bool>,
     ) -> Tensor<B, 1> {
-        let scores = match self.scale_alpha {
-            true => p.clone() * indicator(mask.clone(), &p).sum_dim(1),
-            false => p,
-        };
+        let scores =
+            if self.scale_alpha { p.clone() * indicator(mask.clone(), &p).sum_dim(1) } else { p };
         let loss = Formula::ApproxNdcg { alpha: self.alpha, ndcg: self.ndcg };
         -loss.per_list(scores, t, mask).values.squeeze_dim(1)
     }

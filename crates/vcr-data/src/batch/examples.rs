@@ -10,7 +10,7 @@ use super::objects::CORNERS;
 use super::regions::Regions;
 use super::{Batch, Candidate, InputShape, Objects, Padding, TaskInput, TextEncoding};
 use crate::store::FeatureStore;
-use crate::{Labels, Phrasing, Result, Split, Task};
+use crate::{Labels, Phrasing, Problem, Result, Split, Task};
 
 type WordEncoder = dyn Fn(&[Phrasing]) -> Vec<Vec<f16>> + Send + Sync;
 
@@ -24,7 +24,7 @@ enum Words {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Extent {
-    /// The tokens of its longest candidate, plus its objects.
+    /// The tokens of its longest candidate, plus its objects and the rows of any other input.
     pub length: usize,
     /// Whether a length limit cut its text.
     pub text_is_cut: bool,
@@ -38,6 +38,7 @@ pub struct Examples {
     text: Arc<TextEncoding>,
     regions: Regions,
     words: Option<Words>,
+    image_inputs: Vec<(String, FeatureStore)>,
     padding: Padding,
 }
 
@@ -49,7 +50,15 @@ impl Examples {
 
     /// `regions` holds a [`region_entry`] for each of the split's images.
     pub fn new(split: Split, text: Arc<TextEncoding>, regions: FeatureStore) -> Self {
-        Self { split, text, regions: Regions::new(regions), words: None, padding: Padding::Exact }
+        let regions = Regions::new(regions);
+        Self {
+            split,
+            text,
+            regions,
+            words: None,
+            image_inputs: Vec::new(),
+            padding: Padding::Exact,
+        }
     }
 
     /// Adds frozen word features: entry `2q` has a row for each word of each Q→A candidate of
@@ -67,6 +76,12 @@ impl Examples {
         encode: impl Fn(&[Phrasing]) -> Vec<Vec<f16>> + Send + Sync + 'static,
     ) -> Self {
         Self { words: Some(Words::Computed { width, encode: Box::new(encode) }), ..self }
+    }
+
+    /// Adds an input of a backbone's own. `store` has the same number of rows for each image.
+    pub fn with_image_input(mut self, name: &str, store: FeatureStore) -> Self {
+        self.image_inputs.push((name.into(), store));
+        self
     }
 
     /// Rounds the batches' sizes.
@@ -116,11 +131,12 @@ impl Examples {
     /// labels, under each answer.
     pub fn extents(&self) -> Vec<Extent> {
         let records = self.split.records().par_iter().enumerate();
+        let image_rows: usize = self.image_inputs.iter().map(|(_, store)| store.rows(0)).sum();
         records
             .map_init(Default::default, |counts, (question, record)| {
                 let (tokens, text_is_cut) = self.text.longest_candidate(record, counts);
                 Extent {
-                    length: tokens + self.region_count(question),
+                    length: tokens + self.region_count(question) + image_rows,
                     text_is_cut,
                     objects_are_cut: record.objects.len() > self.regions.max_objects,
                 }
@@ -139,17 +155,21 @@ impl Examples {
             }));
         }
         let objects = self.objects(questions, device)?;
-        let input = |task: fn(&Labels) -> Task| -> Result<_> {
-            let asked: Vec<_> = questions.iter().copied().zip(labels.iter().map(task)).collect();
-            self.task_input(&asked, objects.clone())
+        let asked = |task: fn(&Labels) -> Task| {
+            Vec::from_iter(questions.iter().copied().zip(labels.iter().map(task)))
+        };
+        let answers = self.task_input(&asked(|_| Task::Answer), objects.clone())?;
+        let rationales = TaskInput {
+            image_inputs: answers.image_inputs.clone(),
+            ..self.text_input(&asked(|labels| Task::Rationale(labels.answer)), objects)?
         };
         let tensor = |label: fn(&Labels) -> usize| {
             let values: Vec<_> = labels.iter().map(|labels| label(labels) as i32).collect();
             Tensor::from_ints(&values[..], device)
         };
         Ok(Batch {
-            answers: input(|_| Task::Answer)?,
-            rationales: input(|labels| Task::Rationale(labels.answer))?,
+            answers,
+            rationales,
             answer_labels: tensor(|labels| labels.answer),
             rationale_labels: tensor(|labels| labels.rationale),
         })
@@ -174,8 +194,24 @@ impl Examples {
     }
 
     /// One task of each question. Where stored word features know only the correct answer,
-    /// rationales under any other need [`with_word_encoder`](Self::with_word_encoder).
+    /// rationales under any other are an error; see [`with_word_encoder`](Self::with_word_encoder).
     pub fn task_input<B: Backend>(
+        &self,
+        asked: &[(usize, Task)],
+        objects: Objects<B>,
+    ) -> Result<TaskInput<B>> {
+        let mut input = self.text_input(asked, objects)?;
+        for (name, store) in &self.image_inputs {
+            let images = asked.iter().map(|&(question, _)| self.split.image_of(question));
+            store.will_read(images.clone());
+            let entries = images.map(|image| store.entry_of_rows(image, store.rows(0)));
+            let entries = entries.collect::<Result<Vec<_>>>()?;
+            input = input.with_image_input(name, &entries, store.manifest().width);
+        }
+        Ok(input)
+    }
+
+    fn text_input<B: Backend>(
         &self,
         asked: &[(usize, Task)],
         objects: Objects<B>,
@@ -190,6 +226,7 @@ impl Examples {
             Some(Words::Stored(store)) => {
                 let entries = (asked.iter().zip(input.candidates.chunks(input.dims()[1])))
                     .map(|(&(question, task), candidates)| {
+                        self.check_is_stored(store, question, task)?;
                         let rows = candidates.iter().map(|c| c.tokens().count()).sum();
                         store.entry_of_rows(self.word_entry(store, question, task), rows)
                     })
@@ -203,6 +240,18 @@ impl Examples {
                 input.with_word_features(&encode(&phrasings), *width)
             }
         })
+    }
+
+    /// Features under the correct answer would give the label away under any other.
+    fn check_is_stored(&self, store: &FeatureStore, question: usize, task: Task) -> Result<()> {
+        if let Task::Rationale(answer) = task
+            && store.manifest().entries == 2 * self.split.records().len()
+            && self.split.labels_of(question)?.answer != answer
+        {
+            let message = "its stored word features have rationales under the correct answer only; compute the others with `Examples::with_word_encoder`";
+            return Err(Problem::new(&self.split.path(), message).into());
+        }
+        Ok(())
     }
 
     fn word_entry(&self, store: &FeatureStore, question: usize, task: Task) -> usize {

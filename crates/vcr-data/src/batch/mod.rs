@@ -7,6 +7,8 @@ mod padding;
 mod regions;
 mod text;
 
+use std::collections::BTreeMap;
+
 use burn::prelude::*;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
@@ -15,7 +17,7 @@ pub use classes::CLASSES;
 pub use examples::{Examples, Extent};
 pub use objects::{Objects, region_entry};
 pub use padding::Padding;
-pub use text::{Candidate, Piece, TextEncoding, Units};
+pub use text::{Candidate, CandidateText, Piece, TextEncoding, Units};
 
 /// The sizes that a model needs to know before it sees a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -45,6 +47,8 @@ pub struct TaskInput<B: Backend> {
     /// `[tokens, width]`: frozen features of all candidates' [`tokens`](Candidate::tokens), in
     /// order, with any filler after the last.
     pub word_features: Option<Tensor<B, 2>>,
+    /// `[batch, rows, width]` for each input of the backbone's own, by its name.
+    pub image_inputs: BTreeMap<String, Tensor<B, 3>>,
     /// How a model should round the sizes that it derives.
     pub padding: Padding,
 }
@@ -68,7 +72,7 @@ pub struct PaddedText<B: Backend> {
 impl<B: Backend> TaskInput<B> {
     /// `candidates` holds the same number for each question.
     pub fn new(objects: Objects<B>, candidates: Vec<Candidate>, padding: Padding) -> Self {
-        Self { objects, candidates, word_features: None, padding }
+        Self { objects, candidates, word_features: None, image_inputs: BTreeMap::new(), padding }
     }
 
     /// Adds frozen word features: rows of `width`, in any number of parts.
@@ -82,6 +86,14 @@ impl<B: Backend> TaskInput<B> {
         }
         let features = Tensor::from_data(TensorData::new(values, [rows, width]), &self.device());
         Self { word_features: Some(features), ..self }
+    }
+
+    /// Adds an input of the backbone's own: for each question, the same number of rows of `width`.
+    pub fn with_image_input(mut self, name: &str, entries: &[&[f16]], width: usize) -> Self {
+        let shape = [entries.len(), entries[0].len() / width, width];
+        let values = TensorData::new(entries.concat().to_f32_vec(), shape);
+        self.image_inputs.insert(name.into(), Tensor::from_data(values, &self.device()));
+        self
     }
 
     /// The same questions, as if one annotated object of each, named by its place in the object
@@ -162,16 +174,28 @@ impl<B: Backend> Batch<B> {
     /// Moves a batch that a worker thread has made on the host to the backend that computes.
     pub fn into_backend<T: Backend>(self, device: &T::Device) -> Batch<T> {
         let Self { answers, rationales, answer_labels, rationale_labels } = self;
+        let TaskInput { objects, candidates, word_features, image_inputs, padding } = answers;
         // Without a second owner, the host's buffers move and are not copied.
-        drop(rationales.objects);
-        let objects = answers.objects.into_backend(device);
-        let task = |candidates, words: Option<Tensor<B, 2>>| TaskInput {
-            word_features: words.map(|words| transfer(words, device)),
-            ..TaskInput::new(objects.clone(), candidates, answers.padding)
+        drop((rationales.objects, rationales.image_inputs));
+        let answers = TaskInput {
+            objects: objects.into_backend(device),
+            candidates,
+            word_features: word_features.map(|words| transfer(words, device)),
+            image_inputs: (image_inputs.into_iter())
+                .map(|(name, rows)| (name, transfer(rows, device)))
+                .collect(),
+            padding,
+        };
+        let rationales = TaskInput {
+            objects: answers.objects.clone(),
+            candidates: rationales.candidates,
+            word_features: rationales.word_features.map(|words| transfer(words, device)),
+            image_inputs: answers.image_inputs.clone(),
+            padding,
         };
         Batch {
-            answers: task(answers.candidates, answers.word_features),
-            rationales: task(rationales.candidates, rationales.word_features),
+            answers,
+            rationales,
             answer_labels: Tensor::from_data(answer_labels.into_data(), device),
             rationale_labels: Tensor::from_data(rationale_labels.into_data(), device),
         }

@@ -55,9 +55,10 @@ impl Regions {
         let entry = self.store.entry_of_rows(split.image_of(question), rows)?;
         let kept = self.annotated(split, question) * columns;
         let detections = &entry[stored * columns..][..self.detections(split, question) * columns];
-        Ok(match kept == stored * columns {
-            true => entry[..kept + detections.len()].into(),
-            false => [&entry[..kept], detections].concat().into(),
+        Ok(if kept == stored * columns {
+            entry[..kept + detections.len()].into()
+        } else {
+            [&entry[..kept], detections].concat().into()
         })
     }
 

@@ -36,6 +36,20 @@ pub struct Candidate {
     pub response: Vec<Piece>,
     /// Whether a length limit removed any of its text.
     pub is_cut: bool,
+    /// Its whole text, for a backbone that has asked to tokenise it itself.
+    pub text: Option<CandidateText>,
+}
+
+/// A candidate's sentences, with their tags written out and spaces between their words.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CandidateText {
+    /// The question.
+    pub question: String,
+    /// The answer that a rationale has to support; empty for Q→A.
+    pub given_answer: String,
+    /// The choice to be scored.
+    pub response: String,
 }
 
 impl Candidate {
@@ -74,6 +88,7 @@ pub struct TextEncoding {
     vocabulary: Vocabulary,
     units: Units,
     max_pieces: usize,
+    keeps_text: bool,
 }
 
 impl TextEncoding {
@@ -84,7 +99,12 @@ impl TextEncoding {
 
     /// `max_pieces` limits a candidate, special tokens included.
     pub fn new(vocabulary: Vocabulary, units: Units, max_pieces: usize) -> Self {
-        Self { vocabulary, units, max_pieces: max_pieces.max(Self::MIN_PIECES) }
+        Self { vocabulary, units, max_pieces: max_pieces.max(Self::MIN_PIECES), keeps_text: false }
+    }
+
+    /// Whether each candidate also gets its [`text`](Candidate::text).
+    pub fn with_text(self, keeps_text: bool) -> Self {
+        Self { keeps_text, ..self }
     }
 
     /// The tokeniser.
@@ -205,7 +225,13 @@ impl TextEncoding {
                 excess != (0, 0)
             }
         };
-        Candidate { question, given_answer, response, is_cut }
+        let join = |words: &[Word]| Vec::from_iter(words.iter().map(|word| word.text)).join(" ");
+        let text = self.keeps_text.then(|| CandidateText {
+            question: join(&phrasing.question),
+            given_answer: join(&phrasing.given_answer),
+            response: join(&phrasing.response),
+        });
+        Candidate { question, given_answer, response, is_cut, text }
     }
 }
 

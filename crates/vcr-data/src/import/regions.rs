@@ -73,6 +73,7 @@ impl Regions {
             let fault = format!("has {rows} boxes, but {image} has {objects} annotated objects");
             return Err(self.place.of_other_data(fault));
         };
+        self.sort_like(&annotation.boxes);
         let mut pairs = self.boxes[1..].iter().zip(&annotation.boxes).enumerate();
         match pairs.find(|(_, (stored, annotated))| !are_close(**stored, **annotated)) {
             None => Ok((self, origin)),
@@ -80,6 +81,29 @@ impl Regions {
                 "puts object {object} at {stored:.2?}, but in {image} it is at {annotated:.2?}"
             ))),
         }
+    }
+
+    /// Puts the boxes after the whole image into the order of `annotated`, by their overlap. Boxes
+    /// that fit in their own order keep it.
+    fn sort_like(&mut self, annotated: &[Corners]) {
+        if self.boxes[1..].iter().zip(annotated).all(|(stored, own)| are_close(*stored, *own)) {
+            return;
+        }
+        let mut pairs: Vec<_> = (1..self.boxes.len())
+            .flat_map(|row| (0..annotated.len()).map(move |object| (row, object)))
+            .collect();
+        let fit = |&(row, object): &(usize, usize)| overlap(self.boxes[row], annotated[object]);
+        pairs.sort_by(|a, b| fit(b).total_cmp(&fit(a)));
+        // Row 0, the whole image, also stands for an object that has no row yet.
+        let (mut rows, mut is_taken) = (vec![0; self.boxes.len()], vec![false; self.boxes.len()]);
+        for (row, object) in pairs {
+            if !is_taken[row] && rows[1 + object] == 0 {
+                (rows[1 + object], is_taken[row]) = (row, true);
+            }
+        }
+        let values = rows.iter().flat_map(|&row| self.features.row(row)).copied().collect();
+        self.features = Matrix::new(self.features.columns(), values);
+        self.boxes = rows.iter().map(|&row| self.boxes[row]).collect();
     }
 
     /// The detections' mean for the whole image, and for each object the one that overlaps it most.
@@ -202,8 +226,9 @@ fn are_close(a: Corners, b: Corners) -> bool {
 fn overlap(a: Corners, b: Corners) -> f32 {
     let area = |[x1, y1, x2, y2]: Corners| (x2 - x1).max(0.0) * (y2 - y1).max(0.0);
     let shared = area([a[0].max(b[0]), a[1].max(b[1]), a[2].min(b[2]), a[3].min(b[3])]);
-    match shared > 0.0 {
-        true => shared / (area(a) + area(b) - shared),
-        false => -a.iter().zip(b).map(|(a, b)| (a - b).abs()).sum::<f32>(),
+    if shared > 0.0 {
+        shared / (area(a) + area(b) - shared)
+    } else {
+        -a.iter().zip(b).map(|(a, b)| (a - b).abs()).sum::<f32>()
     }
 }

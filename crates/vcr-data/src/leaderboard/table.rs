@@ -1,7 +1,7 @@
 //! The rows of a CSV file with their true line numbers, read in bounded memory.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Chain, Cursor, Read};
 use std::path::Path;
 
 use csv::StringRecord;
@@ -10,6 +10,8 @@ use crate::{Error, Problem, Result};
 
 /// The longest row. Real ones stay below 1 kB.
 const MAX_ROW_BYTES: usize = 1 << 20;
+/// The header lies within these.
+const START_BYTES: u64 = 1 << 16;
 
 pub(super) struct Table<'a> {
     path: &'a Path,
@@ -17,11 +19,26 @@ pub(super) struct Table<'a> {
 }
 
 impl<'a> Table<'a> {
-    /// A pipe is welcome here: the user names it, and it is read once.
-    pub fn open(path: &'a Path) -> Result<Self> {
-        let file = BufReader::new(File::open(path).map_err(Error::io(path))?);
+    /// The delimiter is whichever stands beside the name `column` in the header. A pipe is welcome
+    /// here: the user names it, and it is read once.
+    pub fn open(path: &'a Path, column: &str) -> Result<Self> {
+        let (mut file, mut start) = (File::open(path).map_err(Error::io(path))?, Vec::new());
+        file.by_ref().take(START_BYTES).read_to_end(&mut start).map_err(Error::io(path))?;
+        let text = String::from_utf8_lossy(&start).to_lowercase();
+        let (before, after) = text.rsplit_once(column).unwrap_or_default();
+        let neighbours = [
+            after.trim_start_matches(['"', ' ']).bytes().next(),
+            before.trim_end_matches(['"', ' ']).bytes().last(),
+        ];
+        let delimiter = neighbours.into_iter().flatten().find(|byte| b",;\t|".contains(byte));
+
+        let file = BufReader::new(Cursor::new(start).chain(file));
         let feeder = LineFeeder { file, line: 1, row_line: None, row_bytes: 0 };
-        let csv = (csv::ReaderBuilder::new().has_headers(false).flexible(true)).from_reader(feeder);
+        let csv = csv::ReaderBuilder::new()
+            .has_headers(false)
+            .flexible(true)
+            .delimiter(delimiter.unwrap_or(b','))
+            .from_reader(feeder);
         Ok(Self { path, csv })
     }
 
@@ -54,7 +71,7 @@ impl<'a> Table<'a> {
 /// Hands the parser at most a line at a time, and ends the input once a row is too long. The
 /// parser's own line numbers lag after CRLF and blank lines.
 struct LineFeeder {
-    file: BufReader<File>,
+    file: BufReader<Chain<Cursor<Vec<u8>>, File>>,
     line: usize,
     row_line: Option<usize>,
     row_bytes: usize,

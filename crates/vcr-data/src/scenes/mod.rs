@@ -17,7 +17,7 @@ use rayon::prelude::*;
 use serde_json::json;
 
 use crate::files::{Fingerprint, write_atomically};
-use crate::{Error, Problem, Result, SPLITS};
+use crate::{AnnotatedImage, Error, Problem, Record, Result, SPLITS};
 use scene::{CLASS_NAME, HEIGHT, Scene, WIDTH};
 
 const QUESTIONS_PER_SCENE: usize = 3;
@@ -46,6 +46,16 @@ impl Scenes {
     /// Questions per split, and the seed.
     pub fn new(train: usize, val: usize, test: usize, seed: u64) -> Self {
         Self { train, val, test, seed }
+    }
+
+    /// Whether a record is one that [`write`](Self::write) makes. Real data may name its evidence too.
+    pub fn has_made(record: &Record) -> bool {
+        record.evidence.is_some() && record.objects.iter().all(|name| name == CLASS_NAME)
+    }
+
+    /// Whether an image has the size of a scene, and only its kind of object.
+    pub fn could_have_drawn(image: &AnnotatedImage, names: &[String]) -> bool {
+        image.pixels.dimensions() == (WIDTH, HEIGHT) && names.iter().all(|name| name == CLASS_NAME)
     }
 
     /// Writes a dataset into a new or empty folder, telling `done` of each few questions.

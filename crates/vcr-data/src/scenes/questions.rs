@@ -23,9 +23,10 @@ pub struct Choices {
 
 pub fn ask(scene: &Scene, rng: &mut impl Rng) -> Question {
     let is_tagged = rng.random_bool(TAGGED);
-    let (evidence, cue) = match is_tagged {
-        true => (rng.random_range(0..scene.objects.len()), rng.random_range(0..ATTRIBUTES.len())),
-        false => *scene.unique_attributes().choose(rng).expect("every scene has one"),
+    let (evidence, cue) = if is_tagged {
+        (rng.random_range(0..scene.objects.len()), rng.random_range(0..ATTRIBUTES.len()))
+    } else {
+        *scene.unique_attributes().choose(rng).expect("every scene has one")
     };
     let mut others = [(cue + 1) % ATTRIBUTES.len(), (cue + 2) % ATTRIBUTES.len()];
     others.shuffle(rng);

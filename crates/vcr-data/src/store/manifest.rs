@@ -4,13 +4,13 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use super::Provenance;
+use crate::dataset::record::parse_json;
 use crate::files::{self, Fingerprint};
-use crate::record::parse_json;
 use crate::{Problem, Result};
 
 const FORMAT_VERSION: u32 = 1;
 pub(super) const FILE: &str = "store.json";
-const MAX_FILE_MIB: usize = 1;
+const MAX_FILE_MIB: u64 = 1;
 /// VCR's largest store has 426,000 entries.
 const MAX_ENTRIES: usize = 1 << 24;
 /// A shard is computed in memory.
@@ -84,7 +84,7 @@ impl Manifest {
             format_version: u32,
         }
         let path = folder.join(FILE);
-        let bytes = files::map_at_most(&path, MAX_FILE_MIB)?;
+        let bytes = files::read_at_most(&path, MAX_FILE_MIB)?;
         let damaged = |problem: Problem| Problem {
             message: format!("the file is damaged ({}); {REMEDY}", problem.message),
             ..problem

@@ -44,6 +44,18 @@ impl FeatureStore {
         Ok(shards.flat_map(|shard| shard.1).collect())
     }
 
+    /// Reads all that a part of the store in `folder` has so far, and names the first damaged shard.
+    pub fn verify(folder: &Path, expected: &Manifest, part: Part) -> Result<()> {
+        let manifest = Manifest::stored_or(folder, expected)?;
+        for (path, entries) in part.of(manifest.shards(folder)).filter(|(path, _)| path.exists()) {
+            let shard = Shard::open(&path, Slot::new(&manifest, entries.clone()))?;
+            for index in 0..entries.len() {
+                shard.entry(index)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Writes the missing shards of a part, so an interrupted call can be repeated. `compute`
     /// returns the row-major values of each entry in a range.
     pub fn fill<E: From<Error>>(

@@ -16,6 +16,12 @@ const SPECIALS: usize = 3;
 /// Candidates per forward pass.
 const SEQUENCES_PER_PASS: usize = 64;
 
+/// Refuses a folder whose `config.json` describes anything but a BERT. It needs no weights, so it
+/// can be called before they are downloaded.
+pub fn check_bert_folder(folder: &Path) -> Result<()> {
+    BertConfig::read_config(folder).map(drop)
+}
+
 /// Reads `[CLS] query [SEP] response [SEP]` and gives each word the mean of its pieces' states
 /// in the second-to-last layer. A query's features therefore depend on the response.
 #[derive(Debug)]

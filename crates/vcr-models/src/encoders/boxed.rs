@@ -10,7 +10,6 @@ use super::resnet::{Colours, ResNet, STRIDE};
 use super::roi_align::roi_align;
 use super::{RegionEncoder, to_host};
 use crate::Result;
-use crate::weights::Weights;
 
 const CANVAS_WIDTH: usize = 768;
 const CANVAS_HEIGHT: usize = 384;
@@ -23,9 +22,9 @@ const REGIONS_PER_PASS: usize = 64;
 pub struct ResNetEncoder<B: Backend>(ResNet<B>);
 
 impl<B: Backend> ResNetEncoder<B> {
-    /// Loads the `model.safetensors` of a ResNet of any depth, with timm's or torchvision's names.
+    /// Loads a ResNet of any depth, as timm, torchvision or `transformers` names its tensors.
     pub fn load(folder: &Path, device: &B::Device) -> Result<Self> {
-        ResNet::load(&Weights::read(folder, &[])?, device).map(Self)
+        ResNet::read(folder, device).map(Self)
     }
 
     fn encode_canvas(&self, canvas: Canvas) -> Vec<f32> {

@@ -38,12 +38,9 @@ pub struct MaskedEncoder<B: Backend> {
 }
 
 impl<B: Backend> MaskedEncoder<B> {
-    /// Loads the `model.safetensors` of an ImageNet ResNet, with timm's or torchvision's names.
+    /// Loads an ImageNet ResNet, as timm, torchvision or `transformers` names its tensors.
     pub fn load(folder: &Path, device: &B::Device) -> Result<Self> {
-        Ok(Self {
-            resnet: ResNet::load(&Weights::read(folder, &[])?, device)?,
-            colours: Colours::ImageNet,
-        })
+        Ok(Self { resnet: ResNet::read(folder, device)?, colours: Colours::ImageNet })
     }
 
     /// Loads the CNN in a checkpoint of VL-BERT, or the Visual Genome ResNet that it starts from.
@@ -107,7 +104,7 @@ impl<B: Backend> RegionEncoder for MaskedEncoder<B> {
         true
     }
 
-    /// The boxes are those that were pooled, since the geometry's sinusoids tell one pixel.
+    /// Stores the resized boxes that were pooled: VL-BERT's box embedding changes with a single pixel.
     fn entry(&self, image: &AnnotatedImage, features: &[f32]) -> Vec<f16> {
         let (width, height) = fitted(image.pixels.dimensions());
         let mut entry = region_entry(image, features);

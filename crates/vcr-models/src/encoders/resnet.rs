@@ -1,9 +1,12 @@
-//! A frozen ResNet whose last stage runs on regions.
+//! A frozen [ResNet](https://arxiv.org/abs/1512.03385) whose last stage runs on regions.
+
+use std::path::Path;
 
 use burn::prelude::*;
 use rayon::prelude::*;
 use vcr_data::AnnotatedImage;
 
+use super::resnet_config::{SUPPORTED, check_resnet_folder};
 use crate::Result;
 use crate::layers::{Convolution, max_pool};
 use crate::weights::Weights;
@@ -11,6 +14,26 @@ use crate::weights::Weights;
 /// Pixels per cell of the third stage's map.
 pub const STRIDE: f32 = 16.0;
 const BATCH_NORM_EPSILON: f64 = 1e-5;
+pub const IMAGENET_MEAN: [f32; 3] = [0.485, 0.456, 0.406];
+pub const IMAGENET_STD: [f32; 3] = [0.229, 0.224, 0.225];
+/// Parts of `transformers`' names, and torchvision's.
+const TRANSFORMERS_NAMES: [(&str, &str); 15] = [
+    (r"^resnet\.", ""),
+    (r"^embedder\.embedder\.convolution", "conv1"),
+    (r"^embedder\.embedder\.normalization", "bn1"),
+    (r"^encoder\.stages\.0\.layers", "layer1"),
+    (r"^encoder\.stages\.1\.layers", "layer2"),
+    (r"^encoder\.stages\.2\.layers", "layer3"),
+    (r"^encoder\.stages\.3\.layers", "layer4"),
+    (r"layer\.0\.convolution", "conv1"),
+    (r"layer\.1\.convolution", "conv2"),
+    (r"layer\.2\.convolution", "conv3"),
+    (r"layer\.0\.normalization", "bn1"),
+    (r"layer\.1\.normalization", "bn2"),
+    (r"layer\.2\.normalization", "bn3"),
+    (r"shortcut\.convolution", "downsample.0"),
+    (r"shortcut\.normalization", "downsample.1"),
+];
 
 /// The pixels that a ResNet was trained on.
 #[derive(Clone, Copy, Debug)]
@@ -23,8 +46,6 @@ pub enum Colours {
 
 impl Colours {
     pub fn normalise(self, rgb: [u8; 3]) -> [f32; 3] {
-        const IMAGENET_MEAN: [f32; 3] = [0.485, 0.456, 0.406];
-        const IMAGENET_STD: [f32; 3] = [0.229, 0.224, 0.225];
         const CAFFE_MEAN: [f32; 3] = [102.9801, 115.9465, 122.7717];
         std::array::from_fn(|c| match self {
             Self::ImageNet => (f32::from(rgb[c]) / 255.0 - IMAGENET_MEAN[c]) / IMAGENET_STD[c],
@@ -41,15 +62,19 @@ fn load_convolution<B: Backend>(
     stride: usize,
     device: &B::Device,
 ) -> Result<Convolution<B>> {
-    let weight: Tensor<B, 4> = weights.tensor(&format!("{conv}.weight"), device)?;
+    let misfit = || weights.error(format!("`{conv}` is missing or of another design; {SUPPORTED}"));
+    let weight: Tensor<B, 4> = weights
+        .shape(&format!("{conv}.weight"))
+        .ok_or_else(misfit)
+        .and_then(|_| weights.tensor(&format!("{conv}.weight"), device))?;
     let [outputs, found_inputs, height, width] = weight.dims();
     let fits = found_inputs == inputs && height == width && width % 2 == 1 && outputs > 0;
     let statistic = |name: &str| {
-        let tensor: Tensor<B, 1> = weights.tensor(&format!("{norm}.{name}"), device)?;
-        match fits && tensor.dims() == [outputs] {
-            true => Ok(tensor),
-            false => Err(weights.error(format!("`{conv}` does not fit a plain ResNet"))),
+        let name = format!("{norm}.{name}");
+        if !fits || weights.shape(&name) != Some(&[outputs]) {
+            return Err(misfit());
         }
+        weights.tensor::<B, 1>(&name, device)
     };
     let scale = statistic("weight")? / (statistic("running_var")? + BATCH_NORM_EPSILON).sqrt();
     let bias = statistic("bias")? - statistic("running_mean")? * scale.clone();
@@ -98,7 +123,7 @@ impl<B: Backend> Block<B> {
 
     fn forward(&self, input: Tensor<B, 4>) -> Tensor<B, 4> {
         let update = self.earlier.iter().fold(input.clone(), |x, conv| conv.rectified(x, None));
-        let shortcut = self.downsample.iter().fold(input, |x, conv| conv.linear(x));
+        let shortcut = if let Some(conv) = &self.downsample { conv.linear(input) } else { input };
         self.last.rectified(update, Some(shortcut))
     }
 }
@@ -113,7 +138,13 @@ pub struct ResNet<B: Backend> {
 }
 
 impl<B: Backend> ResNet<B> {
-    /// Takes any depth, with timm's or torchvision's names.
+    /// Reads a folder of timm's, torchvision's or `transformers`'.
+    pub fn read(folder: &Path, device: &B::Device) -> Result<Self> {
+        check_resnet_folder(folder)?;
+        Self::load(&Weights::read(folder, &TRANSFORMERS_NAMES)?, device)
+    }
+
+    /// Takes any depth, with torchvision's names.
     pub fn load(weights: &Weights, device: &B::Device) -> Result<Self> {
         let stem = load_convolution(weights, ["conv1", "bn1"], 3, 2, device)?;
         let mut channels = stem.outputs();
@@ -137,7 +168,18 @@ impl<B: Backend> ResNet<B> {
                 .collect::<Result<Vec<_>>>()
         };
         let trunk = [stage(1, 1)?, stage(2, 2)?, stage(3, 2)?].into_iter().flatten().collect();
-        Ok(Self { stem, trunk, head: stage(4, 1)?, device: device.clone() })
+        let head = stage(4, 1)?;
+        // A classifier after the last stage changes no feature, and anything before it does.
+        let is_in_stages = |name: &&str| {
+            ["conv1", "bn1", "maxpool", "layer"].iter().any(|part| name.starts_with(part))
+                && !name.ends_with("num_batches_tracked")
+        };
+        if let Some(name) = weights.unread().find(is_in_stages) {
+            return Err(
+                weights.error(format!("`{name}` has no place in a plain ResNet; {SUPPORTED}"))
+            );
+        }
+        Ok(Self { stem, trunk, head, device: device.clone() })
     }
 
     pub fn width(&self) -> usize {

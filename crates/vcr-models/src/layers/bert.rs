@@ -6,6 +6,7 @@ use burn::nn::{
     Dropout, DropoutConfig, Embedding, EmbeddingConfig, Initializer, Linear, LinearConfig,
 };
 use burn::prelude::*;
+use serde_json::json;
 
 use super::{LayerNorm, MAX_POSITIONS, select_rows};
 use crate::error::{require, require_dropout, require_size};
@@ -14,6 +15,7 @@ use crate::{Error, Result};
 
 /// The sizes of a BERT, named as in Hugging Face's `config.json`.
 #[derive(Clone, Debug, serde::Deserialize)]
+#[serde(default)]
 pub struct BertConfig {
     pub hidden_size: usize,
     pub intermediate_size: usize,
@@ -27,6 +29,13 @@ pub struct BertConfig {
     /// A checkpoint's own rate has no say in how we train.
     #[serde(skip)]
     pub dropout: f64,
+}
+
+/// BERT-base, which is what `transformers` takes for a key that a file lacks.
+impl Default for BertConfig {
+    fn default() -> Self {
+        Self::new([768, 12, 12, 3072], [30_522, 2], 0.02, 0.0)
+    }
 }
 
 impl BertConfig {
@@ -64,23 +73,31 @@ impl BertConfig {
         require_dropout("dropout", self.dropout)
     }
 
-    /// Reads `config.json` and `model.safetensors`, renamed to our fields.
-    pub(crate) fn read(folder: &Path) -> Result<(Self, Weights)> {
+    pub(crate) fn read_config(folder: &Path) -> Result<Self> {
         let path = folder.join("config.json");
         let not_bert = |error: &dyn std::fmt::Display| {
             Error::file(&path, format!("not a BERT's settings: {error}"))
         };
-        let bytes = std::fs::read(&path).map_err(|error| Error::file(&path, error))?;
-        let json: serde_json::Value =
-            serde_json::from_slice(&bytes).map_err(|error| not_bert(&error))?;
+        let text = std::fs::read_to_string(&path).map_err(|error| Error::file(&path, error))?;
+        let json: serde_json::Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+            .map_err(|error| not_bert(&error))?;
         // Relatives such as RoBERTa would load, and silently compute something else.
         for (key, supported) in [
-            ("model_type", "bert"),
-            ("hidden_act", "gelu"),
-            ("position_embedding_type", "absolute"),
+            ("model_type", json!("bert")),
+            ("hidden_act", json!("gelu")),
+            ("position_embedding_type", json!("absolute")),
+            ("is_decoder", json!(false)),
+            ("add_cross_attention", json!(false)),
+            ("pruned_heads", json!({})),
+            ("auto_map", json!({})),
+            ("quantization_config", json!({})),
         ] {
-            if let Some(value) = json.get(key).filter(|&value| value != supported) {
-                return Err(not_bert(&format!("`{key}` is {value}, not \"{supported}\"")));
+            if let Some(value) =
+                json.get(key).filter(|&value| !value.is_null() && *value != supported)
+            {
+                return Err(not_bert(&format!(
+                    "`{key}` is {value}, and only {supported} is supported"
+                )));
             }
         }
         let config: Self = serde_json::from_value(json).map_err(|error| not_bert(&error))?;
@@ -89,6 +106,12 @@ impl BertConfig {
         {
             return Err(not_bert(&"it needs a layer, and heads that divide `hidden_size`"));
         }
+        Ok(config)
+    }
+
+    /// Reads `config.json` and `model.safetensors`, renamed to our fields.
+    pub(crate) fn read(folder: &Path) -> Result<(Self, Weights)> {
+        let config = Self::read_config(folder)?;
         let renames = [
             (r"^bert\.", ""),
             (r"\.LayerNorm\.", ".norm."),
@@ -176,8 +199,12 @@ impl<B: Backend> TextEmbeddings<B> {
         let look_up = |table: &Embedding<B>, rows: &[usize]| {
             select_rows(table.weight.val(), rows.iter().copied())
         };
+        let mut words = look_up(&self.word_embeddings, &tokens.ids);
+        if let Some(shift) = shift {
+            words = words + shift;
+        }
         self.norm.forward(
-            shift.into_iter().fold(look_up(&self.word_embeddings, &tokens.ids), Tensor::add)
+            words
                 + look_up(&self.position_embeddings, &tokens.positions)
                 + look_up(&self.token_type_embeddings, &tokens.types),
         )

@@ -9,7 +9,7 @@ use super::{
     narrow, partial_linear, select_rows,
 };
 
-/// A model's layers for that. It lends them, so that their names in a checkpoint are its own.
+/// Borrows the model's layers, so that their names in a checkpoint stay the model's own.
 pub struct Grounding<'a, B: Backend> {
     /// Absent if the batches have frozen word features.
     pub word_embeddings: Option<&'a Embedding<B>>,
@@ -25,13 +25,13 @@ pub struct Grounded<B: Backend> {
     pub sentences: Sentences,
     /// `[tokens, width]`
     pub states: Tensor<B, 2>,
-    ties: Tensor<B, 2>,
+    links: Tensor<B, 2>,
 }
 
 impl<B: Backend> Grounded<B> {
     /// Each token's object, `[tokens, width]`.
     pub fn objects(&self) -> Tensor<B, 2> {
-        select_rows(self.ties.clone(), self.sentences.tie_of_token.iter().copied())
+        select_rows(self.links.clone(), self.sentences.link_of_token.iter().copied())
     }
 }
 
@@ -47,48 +47,52 @@ impl<B: Backend> Grounding<'_, B> {
                 panic!("this model was built for frozen word features, and the batch has none")
             }
         };
-        let mut ties = select(objects.vectors.clone(), &sentences.ties.objects);
+        let mut links = select(objects.vectors.clone(), &sentences.links.objects);
         if self.only_tags {
-            ties = ties
-                * Tensor::<B, 1>::from_floats(&sentences.ties.tags[..], &device).unsqueeze_dim(1);
+            links = links
+                * Tensor::<B, 1>::from_floats(&sentences.links.tags[..], &device).unsqueeze_dim(1);
         }
         let matched = self.matcher.map(|matcher| {
             let matched = matched_objects(linear(matcher, words.clone()), &sentences, objects);
             dropout_by_sentence(self.dropout, matched, &sentences.owners, input.padding)
         });
         let words = dropout_by_sentence(self.dropout, words, &sentences.owners, input.padding);
-        let beside =
-            dropout_by_sentence(self.dropout, ties.clone(), &sentences.ties.owners, input.padding);
+        let beside = dropout_by_sentence(
+            self.dropout,
+            links.clone(),
+            &sentences.links.owners,
+            input.padding,
+        );
 
         // Most of a sentence's words share one object, so that half of the input is projected once
-        // per tie. Apart, frozen words also need no gradient.
+        // per link. Apart, frozen words also need no gradient.
         let (words, beside, matched) = (narrow(words), narrow(beside), matched.map(narrow));
         let word_width = words.dims()[1];
         let project = |layer: &Linear<B>| {
             let objects = word_width..layer.weight.dims()[0];
-            let of_ties = partial_linear(layer, beside.clone(), objects.clone(), true);
+            let of_links = partial_linear(layer, beside.clone(), objects.clone(), true);
             let sum = partial_linear(layer, words.clone(), 0..word_width, false)
-                + select(of_ties, &sentences.tie_of_token);
+                + select(of_links, &sentences.link_of_token);
             match &matched {
                 Some(matched) => sum + partial_linear(layer, matched.clone(), objects, false),
                 None => sum,
             }
         };
         let states = self.lstm.forward(project, &sentences.lengths);
-        Grounded { sentences, states, ties }
+        Grounded { sentences, states, links }
     }
 }
 
-/// For each token, the mean of its question's objects, weighted by how they resemble its probe.
+/// For each token, the mean of its question's objects, weighted by how they resemble its query.
 fn matched_objects<B: Backend>(
-    probes: Tensor<B, 2>,
+    queries: Tensor<B, 2>,
     sentences: &Sentences,
     objects: &ObjectRows<B>,
 ) -> Tensor<B, 2> {
-    let (probes, vectors) =
-        (sentences.by_question(probes).states, objects.pad(objects.vectors.clone()));
+    let (queries, vectors) =
+        (sentences.by_question(queries).states, objects.pad(objects.vectors.clone()));
     let weights = masked_softmax(
-        exact_product(probes, vectors.clone().transpose()),
+        exact_product(queries, vectors.clone().transpose()),
         objects.mask.clone().unsqueeze_dim(1),
     );
     sentences.pack(exact_product(weights, vectors))

@@ -6,8 +6,9 @@ mod batch_norm;
 mod bert;
 mod convolution;
 mod dense;
+mod encoder;
 mod grounding;
-mod initial;
+mod initializers;
 mod lstm;
 mod objects;
 mod packing;
@@ -15,7 +16,6 @@ mod precision;
 mod pretrained;
 mod rows;
 mod sentences;
-mod stream;
 mod transformer;
 
 use burn::prelude::*;
@@ -28,8 +28,10 @@ pub(crate) use dense::{
     LayerNorm, draw_mask, dropout, exact_linear, is_active, joined_linear, linear, linear_gelu,
     partial_linear,
 };
+pub(crate) use encoder::{Encoder, present};
+pub use encoder::{Loss, MAX_POSITIONS, Maps};
 pub(crate) use grounding::{Grounding, dropout_by_sentence};
-pub(crate) use initial::{orthogonal, xavier};
+pub(crate) use initializers::{orthogonal, xavier};
 pub(crate) use lstm::BiLstm;
 pub(crate) use objects::ObjectRows;
 pub(crate) use packing::{Packing, key_bias, padded_rows};
@@ -40,8 +42,6 @@ pub(crate) use precision::{exact_product, narrow, product, product_type, widen};
 pub(crate) use pretrained::with_first_rows;
 pub(crate) use rows::{max_over_rows, select_rows, sum_rows};
 pub(crate) use sentences::{Sentences, Text};
-pub use stream::{Loss, MAX_POSITIONS, Maps};
-pub(crate) use stream::{Stream, present};
 pub(crate) use transformer::TransformerLayer;
 
 /// A softmax over the last axis that is exactly 0 where `mask`, which may broadcast, is false.

@@ -63,7 +63,9 @@ impl BertConfig {
         if weights.has("pooler.dense.weight") {
             pooler = weights.load("pooler.dense.", pooler)?;
         }
-        Ok((embeddings, weights.load("encoder.layer.", layers)?, pooler))
+        let layer = |(index, layer)| weights.load(&format!("encoder.layer.{index}."), layer);
+        let layers = layers.into_iter().enumerate().map(layer).collect::<Result<_>>()?;
+        Ok((embeddings, layers, pooler))
     }
 }
 

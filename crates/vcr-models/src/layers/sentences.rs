@@ -14,8 +14,8 @@ pub struct Sentences {
     pub ids: Vec<usize>,
     /// Each token's sentence.
     pub owners: Vec<usize>,
-    pub tie_of_token: Vec<usize>,
-    pub ties: Ties,
+    pub link_of_token: Vec<usize>,
+    pub links: ObjectLinks,
     /// How many tokens each question has.
     questions: Vec<usize>,
     /// The tokens of each candidate's query and response, counted from its question's first.
@@ -25,7 +25,7 @@ pub struct Sentences {
 
 /// The distinct objects that each sentence's tokens are tied to.
 #[derive(Default)]
-pub struct Ties {
+pub struct ObjectLinks {
     /// Each as a row of the real objects.
     pub objects: Vec<usize>,
     /// Its sentence.
@@ -62,11 +62,11 @@ impl Sentences {
             sentences.questions.push(sentences.ids.len() - start);
         }
 
-        let Self { ids, owners, tie_of_token, ties, padding, .. } = &mut sentences;
-        for column in [ids, owners, tie_of_token, &mut ties.objects, &mut ties.owners] {
+        let Self { ids, owners, link_of_token, links, padding, .. } = &mut sentences;
+        for column in [ids, owners, link_of_token, &mut links.objects, &mut links.owners] {
             column.resize(padding.round(column.len()), 0);
         }
-        ties.tags.resize(ties.objects.len(), 0.0);
+        links.tags.resize(links.objects.len(), 0.0);
         sentences
     }
 
@@ -75,16 +75,17 @@ impl Sentences {
         tokens: impl IntoIterator<Item = &'a Piece>,
         first_object: usize,
     ) -> Range<usize> {
-        let Self { lengths, ids, owners, tie_of_token, ties, .. } = self;
-        let (start, first_tie) = (ids.len(), ties.objects.len());
+        let Self { lengths, ids, owners, link_of_token, links, .. } = self;
+        let (start, first_link) = (ids.len(), links.objects.len());
         for token in tokens {
             let object = first_object + token.region;
-            let known = (first_tie..ties.objects.len()).find(|&tie| ties.objects[tie] == object);
-            tie_of_token.push(known.unwrap_or(ties.objects.len()));
+            let known =
+                (first_link..links.objects.len()).find(|&link| links.objects[link] == object);
+            link_of_token.push(known.unwrap_or(links.objects.len()));
             if known.is_none() {
-                ties.objects.push(object);
-                ties.owners.push(lengths.len());
-                ties.tags.push(f32::from(token.region > 0));
+                links.objects.push(object);
+                links.owners.push(lengths.len());
+                links.tags.push(f32::from(token.region > 0));
             }
             ids.push(token.id as usize);
             owners.push(lengths.len());

@@ -1,9 +1,12 @@
 //! Reading pretrained weights: a model's folder, or a file that PyTorch saved.
 
+mod names;
 mod pickle;
 mod pytorch;
 
-use std::collections::BTreeMap;
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -11,17 +14,21 @@ use burn::module::ParamId;
 use burn::prelude::*;
 use burn::tensor::DType;
 use burn_store::{
-    ModuleSnapshot, ModuleStore, PyTorchToBurnAdapter, SafetensorsStore, TensorSnapshot,
-    TensorSnapshotError,
+    ApplyResult, ModuleSnapshot, ModuleStore, PyTorchToBurnAdapter, SafetensorsStore,
+    TensorSnapshot, TensorSnapshotError,
 };
 
 use crate::{Error, Result};
+pub use names::Loaded;
+pub(crate) use names::Naming;
 use pytorch::TorchFile;
 
 /// A file's tensors, read when they are used.
 pub(crate) struct Weights {
     path: PathBuf,
     tensors: BTreeMap<String, TensorSnapshot>,
+    /// The names that [`tensor`](Self::tensor) has been asked for.
+    read: RefCell<BTreeSet<String>>,
 }
 
 impl Weights {
@@ -29,27 +36,31 @@ impl Weights {
     /// applied in order.
     pub fn read(folder: &Path, renames: &[(&str, &str)]) -> Result<Self> {
         let path = folder.join("model.safetensors");
+        refuse_placeholder(&path)?;
         let mut store = (renames.iter())
             .fold(SafetensorsStore::from_file(&path), |store, (from, to)| {
                 store.with_key_remapping(from, *to)
             });
-        let tensors = store.get_all_snapshots().map_err(|error| Error::file(&path, error))?.clone();
-        Ok(Self { path, tensors })
+        let damaged =
+            |error| Error::file(&path, format!("cannot be read ({error}); download it again"));
+        let tensors = store.get_all_snapshots().map_err(damaged)?.clone();
+        Ok(Self { path, tensors, read: RefCell::default() })
     }
 
     /// Reads what `torch.save` wrote, in its zip or its older format. The pickle in it is parsed
     /// as data; nothing that it names is called.
     pub fn read_pytorch(path: &Path) -> Result<Self> {
-        let file = TorchFile::parse(vcr_data::files::map(path)?).ok_or_else(|| {
-            Error::file(path, "is cut off, damaged or no file of PyTorch's; download it again")
-        })?;
-        let file = Rc::new(file);
+        let bytes = vcr_data::files::map(path)?;
+        refuse_placeholder(path)?;
+        let file = Rc::new(TorchFile::parse(bytes).map_err(|fault| Error::file(path, fault))?);
         let tensors = file.tensors.iter().map(|(name, view)| {
-            let name = name.strip_prefix("module.").unwrap_or(name);
+            // `torch.compile` and `DataParallel` wrap a model in these.
+            let name = name.replace("_orig_mod.", "");
+            let name = name.trim_start_matches("module.");
             let (file, view, shape) = (file.clone(), view.clone(), Shape::from(view.shape.clone()));
             let read = Rc::new(move || match file.values(&view) {
-                Some(values) => Ok(TensorData::new(values, view.shape.clone())),
-                None => Err(TensorSnapshotError::DataError("its floats are not all there".into())),
+                Ok(values) => Ok(TensorData::new(values, view.shape.clone())),
+                Err(fault) => Err(TensorSnapshotError::DataError(fault.to_string())),
             });
             (
                 name.replace(".gamma", ".weight").replace(".beta", ".bias"),
@@ -63,7 +74,7 @@ impl Weights {
                 ),
             )
         });
-        Ok(Self { path: path.into(), tensors: tensors.collect() })
+        Ok(Self { path: path.into(), tensors: tensors.collect(), read: RefCell::default() })
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -72,6 +83,11 @@ impl Weights {
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.tensors.keys().map(String::as_str)
+    }
+
+    /// The names that [`tensor`](Self::tensor) has not been asked for.
+    pub fn unread(&self) -> impl Iterator<Item = &str> {
+        self.names().filter(|&name| !self.read.borrow().contains(name))
     }
 
     pub fn shape(&self, name: &str) -> Option<&[usize]> {
@@ -106,6 +122,7 @@ impl Weights {
         name: &str,
         device: &B::Device,
     ) -> Result<Tensor<B, D>> {
+        self.read.borrow_mut().insert(name.into());
         let tensor = self.tensors.get(name).filter(|tensor| tensor.shape.num_dims() == D);
         let tensor =
             tensor.ok_or_else(|| self.error(format!("has no {D}-dimensional tensor `{name}`")))?;
@@ -113,29 +130,36 @@ impl Weights {
         Ok(Tensor::from_data(data, device))
     }
 
-    /// Sets every parameter of `module` from the tensor named `prefix` + its path.
+    /// Sets every parameter of `module` from the tensor named `prefix` + its path, and refuses any
+    /// further tensor under that prefix.
     pub fn load<B: Backend, M: Module<B>>(&self, prefix: &str, mut module: M) -> Result<M> {
         let tensors = (self.tensors.iter())
+            // Indices that `transformers` saves, and makes anew.
+            .filter(|(name, _)| !name.ends_with("_ids"))
             .filter_map(|(name, tensor)| Some(as_f32(name, name.strip_prefix(prefix)?, tensor)));
-        match &self.apply(&mut module, tensors.collect())?[..] {
-            [] => Ok(module),
-            missing @ [first, ..] => {
-                Err(self
-                    .error(format!("lacks {} tensors, such as `{prefix}{first}`", missing.len())))
-            }
+        let ApplyResult { missing, unused, .. } = self.apply(&mut module, tensors.collect())?;
+        if let Some((first, _)) = missing.first() {
+            return Err(
+                self.error(format!("lacks {} tensors, such as `{prefix}{first}`", missing.len()))
+            );
         }
+        if let Some(first) = unused.first() {
+            return Err(self.error(format!(
+                "has `{prefix}{first}`, which would be ignored; only the plain model is supported"
+            )));
+        }
+        Ok(module)
     }
 
-    /// Returns the parameters that `tensors` has nothing for.
     pub fn apply<B: Backend>(
         &self,
         module: &mut impl Module<B>,
         tensors: Vec<TensorSnapshot>,
-    ) -> Result<Vec<String>> {
+    ) -> Result<ApplyResult> {
         let outcome = module.apply(tensors, None, Some(Box::new(PyTorchToBurnAdapter)), false);
         match outcome.errors.first() {
             Some(error) => Err(self.error(error)),
-            None => Ok(outcome.missing.into_iter().map(|missing| missing.0).collect()),
+            None => Ok(outcome),
         }
     }
 
@@ -144,12 +168,28 @@ impl Weights {
     }
 }
 
+/// Refuses what a clone or a download leaves in the place of a file that it did not get.
+fn refuse_placeholder(path: &Path) -> Result<()> {
+    let mut start = Vec::new();
+    let file = std::fs::File::open(path).and_then(|file| file.take(32).read_to_end(&mut start));
+    file.map_err(|error| Error::file(path, error))?;
+    if start.starts_with(b"version https://git-lfs") {
+        let remedy =
+            "is a Git LFS pointer; run `git lfs pull` in its folder to download the weights";
+        return Err(Error::file(path, remedy));
+    }
+    if start.to_ascii_lowercase().starts_with(b"<!doctype html") {
+        return Err(Error::file(path, "is a web page; download the weights that it links to"));
+    }
+    Ok(())
+}
+
 /// `burn-store` keeps a file's precision, and checkpoints often come in f16.
 fn as_f32(name: &str, path: &str, tensor: &TensorSnapshot) -> TensorSnapshot {
     let (read, name) = (tensor.clone_data_fn(), name.to_owned());
     let convert = Rc::new(move || {
         let fault = |fault: String| TensorSnapshotError::DataError(format!("`{name}` {fault}"));
-        let data = read().map_err(|error| fault(format!("is cut off or damaged ({error})")))?;
+        let data = read().map_err(|error| fault(format!("cannot be read: {error}")))?;
         let data = data.convert::<f32>();
         let is_finite = data.iter::<f32>().all(f32::is_finite);
         is_finite.then_some(data).ok_or_else(|| fault("holds NaN or infinity".into()))

@@ -2,14 +2,33 @@
 //!
 //! `burn-store` refuses the whole file over a key that is a number, as in any optimiser's state.
 
+/// Why a file cannot be read.
+#[derive(Debug, PartialEq)]
+pub enum Fault {
+    Damaged,
+    /// The file may be whole, but holds this.
+    Unsupported(String),
+}
+
+impl std::fmt::Display for Fault {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Damaged => f.write_str("is cut off or damaged; download it again"),
+            Self::Unsupported(what) => write!(
+                f,
+                "holds {what}, which cannot be read; save the weights with `torch.save(model.state_dict(), FILE)`"
+            ),
+        }
+    }
+}
+
 /// A place in [`Pickle::objects`].
 pub type Id = usize;
 
 pub enum Object {
     Int(i64),
+    /// A string, or the name of a class or function without its module.
     Text(String),
-    /// A class or function, without its module.
-    Name(String),
     /// A list or a tuple.
     Items(Vec<Id>),
     /// Keys and values in turn.
@@ -40,17 +59,21 @@ struct Machine<'a> {
 }
 
 impl Pickle {
-    /// Reads one pickle off the front of `bytes`; `None` if it is cut off, damaged or not PyTorch's.
-    pub fn read(bytes: &mut &[u8]) -> Option<Self> {
+    /// Reads one pickle off the front of `bytes`.
+    pub fn read(bytes: &mut &[u8]) -> Result<Self, Fault> {
         let mut machine = Machine { rest: bytes, ..Machine::default() };
         loop {
-            match machine.take(1)?[0] {
+            match machine.take(1).ok_or(Fault::Damaged)?[0] {
                 b'.' => break,
-                code => machine.step(code)?,
+                // Protocol 0's memo and references, registered extensions, and outside buffers.
+                code @ (b'g' | b'p' | b'P' | 0x82..=0x84 | 0x97) => {
+                    return Err(Fault::Unsupported(format!("the pickle code {code:#04x}")));
+                }
+                code => machine.step(code).ok_or(Fault::Damaged)?,
             }
         }
         *bytes = machine.rest;
-        Some(Self { root: machine.stack.pop()?, objects: machine.objects })
+        Ok(Self { root: machine.stack.pop().ok_or(Fault::Damaged)?, objects: machine.objects })
     }
 
     pub fn items(&self, id: Id) -> Option<&[Id]> {
@@ -59,11 +82,7 @@ impl Pickle {
 
     /// A string, or the name of a class or function.
     pub fn text(&self, id: Id) -> Option<&str> {
-        if let Object::Text(text) | Object::Name(text) = &self.objects[id] {
-            Some(text)
-        } else {
-            None
-        }
+        if let Object::Text(text) = &self.objects[id] { Some(text) } else { None }
     }
 
     pub fn size(&self, id: Id) -> Option<usize> {
@@ -78,30 +97,41 @@ impl Pickle {
 }
 
 impl<'a> Machine<'a> {
-    /// The codes are those of Python's `pickletools`.
+    /// Runs one instruction, which the comments name as Python's `pickletools` does. `None` if
+    /// the pickle is cut off or damaged.
     fn step(&mut self, code: u8) -> Option<()> {
+        let text = |bytes| Object::Text(String::from_utf8_lossy(bytes).into());
         let object = match code {
+            // PROTO, FRAME, READONLY_BUFFER
             0x80 => return self.take(1).map(drop),
             0x95 => return self.take(8).map(drop),
+            0x98 => return Some(()),
+            // MARK, POP_MARK, DUP
             b'(' => {
                 self.marks.push(self.stack.len());
                 return Some(());
             }
+            b'1' => return self.pop_to_mark().map(drop),
+            b'2' => return self.stack.last().copied().map(|top| self.stack.push(top)),
+            // POP, and BUILD, whose state no tensor needs
+            b'0' | b'b' => return self.stack.pop().map(drop),
+            // BINPUT, LONG_BINPUT, MEMOIZE
             b'q' | b'r' | 0x94 => {
-                let key = if code == 0x94 {
-                    self.memo.len()
-                } else {
-                    self.number(if code == b'q' { 1 } else { 4 })?
+                let key = match code {
+                    b'q' => self.number(1)?,
+                    b'r' => self.number(4)?,
+                    _ => self.memo.len(),
                 };
                 self.memo.insert(key, *self.stack.last()?);
                 return Some(());
             }
+            // BINGET, LONG_BINGET
             b'h' | b'j' => {
                 let key = self.number(if code == b'h' { 1 } else { 4 })?;
                 return self.memo.get(&key).map(|&id| self.stack.push(id));
             }
-            b'b' => return self.stack.pop().map(drop),
-            b'a' | b's' | b'e' | b'u' => {
+            // APPEND, SETITEM, APPENDS, SETITEMS, ADDITEMS
+            b'a' | b's' | b'e' | b'u' | 0x90 => {
                 let added = match code {
                     b'a' => self.pop(1)?,
                     b's' => self.pop(2)?,
@@ -114,8 +144,16 @@ impl<'a> Machine<'a> {
                 }
                 return Some(());
             }
-            b'N' | 0x88 | 0x89 => Object::Other,
+            // NONE, NEWTRUE, NEWFALSE, EMPTY_SET
+            b'N' | 0x88 | 0x89 | 0x8f => Object::Other,
+            // BINFLOAT, LONG4, BINBYTES and their like
             b'G' => self.take(8).map(|_| Object::Other)?,
+            0x8b | b'B' => self.counted(4).map(|_| Object::Other)?,
+            0x8e | 0x96 => self.counted(8).map(|_| Object::Other)?,
+            // FROZENSET, OBJ, NEWOBJ_EX
+            0x91 | b'o' => self.pop_to_mark().map(|_| Object::Other)?,
+            0x92 => self.pop(3).map(|_| Object::Other)?,
+            // BININT1, BININT2, BININT, LONG1
             b'K' => Object::Int(self.number(1)? as i64),
             b'M' => Object::Int(self.number(2)? as i64),
             b'J' => Object::Int((self.number(4)? as i32).into()),
@@ -123,23 +161,33 @@ impl<'a> Machine<'a> {
                 bytes if bytes.len() > 7 || bytes.last() >= Some(&0x80) => Object::Other,
                 bytes => Object::Int(little_endian(bytes) as i64),
             },
-            b'X' | b'T' | b'B' => Object::Text(String::from_utf8_lossy(self.counted(4)?).into()),
-            0x8c | b'U' | b'C' => Object::Text(String::from_utf8_lossy(self.counted(1)?).into()),
-            b'c' => self
-                .line()
-                .and(self.line())
-                .map(|name| Object::Name(String::from_utf8_lossy(name).into()))?,
+            // INT, LONG
+            b'I' | b'L' => {
+                let digits = str::from_utf8(self.line()?).ok()?.trim_end_matches('L');
+                digits.parse().map_or(Object::Other, Object::Int)
+            }
+            // BINUNICODE, BINSTRING, and their short and long forms
+            b'X' | b'T' => text(self.counted(4)?),
+            0x8c | b'U' | b'C' => text(self.counted(1)?),
+            0x8d => text(self.counted(8)?),
+            // GLOBAL and STACK_GLOBAL, of which only the name is kept
+            b'c' => self.line().and(self.line()).map(text)?,
             0x93 => return self.pop(2).map(|names| self.stack.push(names[1])),
+            // EMPTY_LIST, EMPTY_TUPLE, TUPLE1 to TUPLE3, TUPLE, LIST
             b']' | b')' => Object::Items(Vec::new()),
             0x85..=0x87 => Object::Items(self.pop((code - 0x84).into())?),
-            b't' => Object::Items(self.pop_to_mark()?),
+            b't' | b'l' => Object::Items(self.pop_to_mark()?),
+            // EMPTY_DICT, DICT
             b'}' => Object::Dict(Vec::new()),
+            b'd' => Object::Dict(self.pop_to_mark()?),
+            // BINPERSID
             b'Q' => Object::Outside(self.stack.pop()?),
+            // REDUCE, NEWOBJ
             b'R' | 0x81 => {
                 let [callee, arguments] = self.pop(2)?.try_into().ok()?;
                 match &self.objects[callee] {
-                    Object::Name(name) | Object::Text(name) if name == "OrderedDict" => {
-                        Object::Dict(Vec::new())
+                    Object::Text(name) if name == "OrderedDict" => {
+                        Object::Dict(self.take_pairs(arguments))
                     }
                     _ => Object::Call { callee, arguments },
                 }
@@ -149,6 +197,17 @@ impl<'a> Machine<'a> {
         self.stack.push(self.objects.len());
         self.objects.push(object);
         Some(())
+    }
+
+    /// Python 2 hands an `OrderedDict` its entries as a list of pairs. They move, so that no
+    /// small file can make many copies of them.
+    fn take_pairs(&mut self, arguments: Id) -> Vec<Id> {
+        let mut take = |id: Id| match &mut self.objects[id] {
+            Object::Items(items) => std::mem::take(items),
+            _ => Vec::new(),
+        };
+        let pairs = take(arguments).first().map(|&list| take(list)).unwrap_or_default();
+        pairs.into_iter().flat_map(take).collect()
     }
 
     fn take(&mut self, count: usize) -> Option<&'a [u8]> {

@@ -9,10 +9,13 @@ use std::ops::Range;
 use half::{bf16, f16};
 use zip::ZipArchive;
 
-use super::pickle::{Id, Object, Pickle, little_endian};
+use super::pickle::{Fault, Id, Object, Pickle, little_endian};
 
 /// The keys under which training scripts keep the weights, beside an optimiser's state.
-const WRAPPERS: [&str; 2] = ["state_dict", "model_state"];
+const WRAPPERS: [&str; 6] =
+    ["state_dict", "model_state_dict", "model_state", "model", "module", "net"];
+
+const MAGIC_BYTES: usize = 32;
 
 pub struct TorchFile<T> {
     bytes: T,
@@ -43,18 +46,40 @@ pub struct View {
 }
 
 impl<T: AsRef<[u8]>> TorchFile<T> {
-    /// `None` for a file that is cut off, damaged or something else.
-    pub fn parse(bytes: T) -> Option<Self> {
+    pub fn parse(bytes: T) -> Result<Self, Fault> {
         let all = bytes.as_ref();
         let (pickle, storages) = if all.starts_with(b"PK") { unzip(all) } else { split(all) }?;
-        let wrapped = pickle.entries(pickle.root).find(|(key, _)| WRAPPERS.contains(key));
-        let entries = pickle.entries(wrapped.map_or(pickle.root, |(_, weights)| weights));
-        let tensors = entries.filter_map(|(name, id)| Some((name.into(), View::at(&pickle, id)?)));
-        Some(Self { tensors: tensors.collect(), bytes, storages })
+        let tensors_of = |dict| {
+            let entries = pickle.entries(dict);
+            Vec::from_iter(
+                entries.filter_map(|(name, id)| Some((name.into(), View::at(&pickle, id)?))),
+            )
+        };
+        let wrapped = |wrapper| pickle.entries(pickle.root).find(|(key, _)| *key == wrapper);
+        let dicts =
+            WRAPPERS.into_iter().filter_map(wrapped).map(|(_, dict)| dict).chain([pickle.root]);
+        let tensors =
+            dicts.map(tensors_of).find(|tensors| !tensors.is_empty()).ok_or_else(|| {
+                Fault::Unsupported("something other than a dictionary of tensors".into())
+            })?;
+        Ok(Self { tensors, bytes, storages })
     }
 
-    /// The row-major values; `None` if they are not all there, or are no floats.
-    pub fn values(&self, View { storage, offset, shape, strides }: &View) -> Option<Vec<f32>> {
+    /// The row-major values.
+    pub fn values(&self, view: &View) -> Result<Vec<f32>, Fault> {
+        let number: fn(&[u8]) -> f32 = match view.storage.kind.as_str() {
+            "DoubleStorage" => |bytes| f64::from_bits(little_endian(bytes) as u64) as f32,
+            "FloatStorage" => |bytes| f32::from_bits(little_endian(bytes) as u32),
+            "HalfStorage" => |bytes| f16::from_bits(little_endian(bytes) as u16).into(),
+            "BFloat16Storage" => |bytes| bf16::from_bits(little_endian(bytes) as u16).into(),
+            kind => return Err(Fault::Unsupported(format!("a {kind:?}"))),
+        };
+        self.gather(view, number).ok_or(Fault::Damaged)
+    }
+
+    /// `None` if the values are not all there.
+    fn gather(&self, view: &View, number: fn(&[u8]) -> f32) -> Option<Vec<f32>> {
+        let View { storage, offset, shape, strides } = view;
         let bytes: Cow<[u8]> = match &self.storages {
             Storages::Appended(places) => {
                 self.bytes.as_ref()[places.get(&storage.key)?.clone()].into()
@@ -62,12 +87,6 @@ impl<T: AsRef<[u8]>> TorchFile<T> {
             Storages::Zipped(folder) => {
                 unzipped(self.bytes.as_ref(), &format!("{folder}data/{}", storage.key))?.into()
             }
-        };
-        let number: fn(&[u8]) -> f32 = match storage.kind.as_str() {
-            "FloatStorage" => |bytes| f32::from_bits(little_endian(bytes) as u32),
-            "HalfStorage" => |bytes| f16::from_bits(little_endian(bytes) as u16).into(),
-            "BFloat16Storage" => |bytes| bf16::from_bits(little_endian(bytes) as u16).into(),
-            _ => return None,
         };
         let size = storage.element_size()?;
         let count = shape.iter().try_fold(1_usize, |count, &side| count.checked_mul(side))?;
@@ -97,7 +116,9 @@ impl View {
         };
         let id =
             arguments(id, "_rebuild_parameter").and_then(<[_]>::first).map_or(id, |&data| data);
-        let &[storage, offset, shape, strides, ..] = arguments(id, "_rebuild_tensor_v2")? else {
+        let &[storage, offset, shape, strides, ..] =
+            arguments(id, "_rebuild_tensor_v2").or(arguments(id, "_rebuild_tensor"))?
+        else {
             return None;
         };
         let sizes = |id| {
@@ -129,11 +150,12 @@ impl Storage {
     }
 }
 
-fn unzip(bytes: &[u8]) -> Option<(Pickle, Storages)> {
-    let archive = ZipArchive::new(Cursor::new(bytes)).ok()?;
-    let folder = archive.file_names().find_map(|name| name.strip_suffix("data.pkl"))?;
-    let pickle = Pickle::read(&mut &unzipped(bytes, &format!("{folder}data.pkl"))?[..])?;
-    Some((pickle, Storages::Zipped(folder.into())))
+fn unzip(bytes: &[u8]) -> Result<(Pickle, Storages), Fault> {
+    let archive = ZipArchive::new(Cursor::new(bytes)).or(Err(Fault::Damaged))?;
+    let folder = archive.file_names().find_map(|name| name.strip_suffix("data.pkl"));
+    let folder = folder.ok_or(Fault::Unsupported("an archive of other files".into()))?;
+    let pickle = unzipped(bytes, &format!("{folder}data.pkl")).ok_or(Fault::Damaged)?;
+    Ok((Pickle::read(&mut &pickle[..])?, Storages::Zipped(folder.into())))
 }
 
 /// Reading to the end checks the file's CRC. PyTorch never compresses, so none outgrows its archive.
@@ -143,11 +165,29 @@ fn unzipped(bytes: &[u8], name: &str) -> Option<Vec<u8>> {
     Some(content)
 }
 
-fn split(bytes: &[u8]) -> Option<(Pickle, Storages)> {
+fn split(bytes: &[u8]) -> Result<(Pickle, Storages), Fault> {
     let mut rest = bytes;
-    let [_magic, _version, _system, pickle, keys] = [(); 5].map(|()| Pickle::read(&mut rest));
-    let (pickle, keys, mut places) = (pickle?, keys?, HashMap::new());
-    let storages = pickle.objects.iter().filter_map(|object| Storage::of(&pickle, object));
+    let first = Pickle::read(&mut rest);
+    // PyTorch begins with a magic number, in a pickle of its own.
+    let has_magic = first.is_ok() && bytes.len() - rest.len() <= MAGIC_BYTES;
+    if !has_magic && bytes.len() > MAGIC_BYTES {
+        return Err(Fault::Unsupported("another format than PyTorch's".into()));
+    }
+    let mut next = || Pickle::read(&mut rest);
+    let [_version, _system, pickle, keys] = [next()?, next()?, next()?, next()?];
+    let places = locate(&pickle, &keys, bytes, rest).ok_or(Fault::Damaged)?;
+    Ok((pickle, Storages::Appended(places)))
+}
+
+/// Where in `bytes` each storage is. They make up its end, `rest`, in the order of `keys`.
+fn locate(
+    pickle: &Pickle,
+    keys: &Pickle,
+    bytes: &[u8],
+    mut rest: &[u8],
+) -> Option<HashMap<String, Range<usize>>> {
+    let mut places = HashMap::new();
+    let storages = pickle.objects.iter().filter_map(|object| Storage::of(pickle, object));
     let sizes: HashMap<_, _> =
         storages.map(|storage| (storage.key.clone(), storage.element_size())).collect();
     for &key in keys.items(keys.root)? {
@@ -156,7 +196,7 @@ fn split(bytes: &[u8]) -> Option<(Pickle, Storages)> {
         let start = bytes.len() - rest.len();
         places.insert(key.into(), start..start + rest.split_off(..length)?.len());
     }
-    Some((pickle, Storages::Appended(places)))
+    Some(places)
 }
 
 #[cfg(test)]
@@ -171,6 +211,6 @@ mod tests {
         let storage = Storage { key: "0".into(), kind: "FloatStorage".into(), length: 7 };
         let transposed = View { storage, offset: 1, shape: vec![3, 2], strides: vec![1, 3] };
         assert_eq!(file.values(&transposed).unwrap(), [1.0, 4.0, 2.0, 5.0, 3.0, 6.0]);
-        assert_eq!(file.values(&View { offset: 2, ..transposed }), None);
+        assert_eq!(file.values(&View { offset: 2, ..transposed }), Err(Fault::Damaged));
     }
 }

@@ -69,7 +69,7 @@ pub fn load(card: &str) -> Result<bool> {
     let archive = cache.archive.insert(home.join("vcr-train").join("kernels").join(name));
     let Ok(file) = File::open(&archive) else { return Ok(false) };
     if let Err(error) = zip::ZipArchive::new(file).and_then(|mut zip| zip.extract(&cache.folder)) {
-        eprintln!("warning: {} is damaged ({error}), so it will be made again", archive.display());
+        warning!("{} is damaged ({error}), so it will be made again", archive.display());
         files_in(&cache.folder)?.iter().try_for_each(|(file, _)| fs::remove_file(file))?;
         return Ok(false);
     }
@@ -82,7 +82,7 @@ pub fn save() {
     let mut cache = cache();
     let Some(cache) = cache.as_mut() else { return };
     if let Err(error) = cache.save() {
-        eprintln!("warning: cannot keep the compiled kernels ({error:#}); set XDG_CACHE_HOME");
+        warning!("cannot keep the compiled kernels ({error:#}); set XDG_CACHE_HOME");
         cache.archive = None;
     }
 }

@@ -65,8 +65,8 @@ pub fn devices<B: Backend>(numbers: &[u16]) -> Result<Vec<B::Device>> {
 /// Refuses a precision that `device` lacks, and says if training there will be slow.
 pub(crate) fn check_device<B: Backend>(precision: Precision, device: &B::Device) -> Result<()> {
     if !is_cpu::<B>() && fused_ops::target::<B>().is_none() {
-        eprintln!(
-            "warning: this backend runs none of the layers' kernels, which is far slower; under Burn's `Fusion`, turn on the `fusion` feature of vcr-train"
+        warning!(
+            "this backend runs none of the layers' kernels, which is far slower; under Burn's `Fusion`, turn on the `fusion` feature of vcr-train"
         );
     }
     if precision == Precision::Bf16 {
@@ -75,7 +75,7 @@ pub(crate) fn check_device<B: Backend>(precision: Precision, device: &B::Device)
             "this device has no bf16; use --precision f32, or the cuda backend on an Ampere GPU or later"
         );
         if is_cpu::<B>() {
-            eprintln!("note: the CPU emulates bf16, which is slower than f32");
+            note!("note: the CPU emulates bf16, which is slower than f32");
         }
     }
     Ok(())
@@ -106,7 +106,7 @@ pub enum BackendChoice {
 }
 
 impl BackendChoice {
-    /// Runs `job`, after saying on standard error which device it gets. Any failure of a GPU is an
+    /// Runs `job`, after a note of which device it gets. Any failure of a GPU is an
     /// error, and its compiled kernels are kept for the next start.
     pub fn run<J: Job>(self, job: J) -> Result<J::Output> {
         self.pick(&[])?.run(job)
@@ -170,8 +170,8 @@ impl Picked {
     }
 
     pub fn run<J: Job>(self, job: J) -> Result<J::Output> {
-        self.notes.iter().for_each(|note| eprintln!("note: {note}"));
-        eprintln!("device: {}", self.description());
+        self.notes.iter().for_each(|note| note!("note: {note}"));
+        note!("device: {}", self.description());
         match self.choice {
             #[cfg(feature = "wgpu")]
             BackendChoice::Wgpu => self.run_on::<Autodiff<Wgpu>, J>(job),

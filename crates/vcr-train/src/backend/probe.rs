@@ -72,7 +72,7 @@ pub fn cuda(numbers: &[u16]) -> Probe {
         let places = if are_alike { String::new() } else { format!("{numbers:?}") };
         if !cache::load(&format!("{description} {compiler} {places}"))? {
             nvidia::check_headers()?;
-            eprintln!("first start on this card: compiling its kernels takes some minutes, once");
+            note!("first start on this card: compiling its kernels takes some minutes, once");
         }
         try_kernel::<super::Cuda>(&cubecl::cuda::CudaDevice::new(numbers[0].into()))?;
         Ok(Gpu { description, is_software: false })

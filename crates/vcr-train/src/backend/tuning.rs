@@ -30,7 +30,7 @@ impl Log for Counter {
         let Ok(mut state) = self.0.lock() else { return };
         state.0 += 1;
         if state.1.is_none_or(|shown| shown.elapsed() >= BETWEEN_LINES) {
-            eprintln!("tuning kernels for this card, once for each new shape: shape {}", state.0);
+            note!("tuning kernels for this card, once for each new shape: shape {}", state.0);
             state.1 = Some(Instant::now());
         }
     }

@@ -11,6 +11,7 @@ use vcr_data::scenes::Scenes;
 use super::ask::Ask;
 use super::compare::{RunStudy, WriteReport};
 use crate::backend::BackendChoice;
+use crate::run::{CONFIG, folder_of};
 use crate::settings::{Align, preset_names};
 use crate::{Run, Settings, Source};
 
@@ -144,10 +145,10 @@ pub struct Train {
     /// The weight of the alignment loss
     #[arg(long, allow_negative_numbers = true)]
     lambda: Option<f64>,
-    /// Start from a checkpoint of the original UNITER, VILLA or VL-BERT
-    #[arg(long, value_name = "FILE")]
+    /// Start from one of our runs, or from a checkpoint of the original UNITER, VILLA or VL-BERT
+    #[arg(long, value_name = "RUN|FILE")]
     init: Option<PathBuf>,
-    /// Passes over the training split; 0 only scores the checkpoint of --init
+    /// Passes over the training split; 0 only scores the weights of --init
     #[arg(long, value_name = "N")]
     epochs: Option<usize>,
     /// Decides the initial weights, the order of questions and dropout
@@ -256,17 +257,21 @@ impl Setup {
 
 impl Train {
     pub fn settings(&self) -> Result<Settings> {
-        let own = self.out.join(crate::run::CONFIG);
-        let settings = self.setup.settings((self.resume && own.exists()).then_some(&own))?;
-        let mut settings = self.init.iter().try_fold(settings, |all, file| all.with_init(file))?;
+        let own = Some(self.out.join(CONFIG)).filter(|own| self.resume && own.exists());
+        let of_init = self.init.as_deref().and_then(folder_of).map(|run| run.join(CONFIG));
+        let mut settings = self.setup.settings(own.or(of_init).as_deref())?;
+        if let Some(init) = &self.init {
+            settings = settings.with_init(init)?;
+        }
         let Settings { align, train, .. } = &mut settings;
         align.similarity = self.align.unwrap_or(align.similarity);
         align.lambda = self.lambda.unwrap_or(align.lambda);
         train.epochs = self.epochs.unwrap_or(train.epochs);
         train.seed = self.seed.map_or(train.seed, u64::from);
-        self.precision
-            .iter()
-            .try_fold(settings, |settings, name| settings.with("train.precision", name))
+        match &self.precision {
+            Some(name) => settings.with("train.precision", name),
+            None => Ok(settings),
+        }
     }
 }
 

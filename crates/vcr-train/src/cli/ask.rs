@@ -6,7 +6,7 @@ use anyhow::Result;
 use burn::tensor::backend::AutodiffBackend;
 use serde_json::json;
 
-use super::output::{Output, check_free, unused_path};
+use super::output::{Output, check_free, check_name, unused_path};
 use crate::backend::Job;
 use crate::{Question, Run, Verdict};
 
@@ -14,7 +14,7 @@ use crate::{Question, Run, Verdict};
 pub struct Ask {
     /// The run folder
     run: PathBuf,
-    /// A JPEG or PNG
+    /// A JPEG, PNG or WebP
     #[arg(long, value_name = "FILE")]
     image: PathBuf,
     /// The image's VCR metadata file; without it, the model sees only the whole image
@@ -29,7 +29,7 @@ pub struct Ask {
     /// A rationale to choose from; give none, or two or more
     #[arg(long, value_name = "TEXT")]
     rationale: Vec<String>,
-    /// The picture to write [default: attention.png, numbered if that is taken]
+    /// The picture to write, as PNG, JPEG or WebP [default: attention.png, numbered if that is taken]
     #[arg(long, value_name = "FILE.png")]
     out: Option<PathBuf>,
     /// Replace that file if it exists
@@ -42,10 +42,12 @@ impl Job for Ask {
 
     fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<Output> {
         let out = self.out.unwrap_or_else(|| unused_path("attention", ".png"));
-        check_free(&out, self.overwrite)?;
-        let question = Question::new(self.image, &self.question, &self.answer)
+        check_name(&out, &["png", "jpg", "jpeg", "webp"]).and(check_free(&out, self.overwrite))?;
+        let mut question = Question::new(self.image, &self.question, &self.answer)
             .with_rationales(&self.rationale);
-        let question = self.boxes.into_iter().fold(question, Question::with_boxes);
+        if let Some(boxes) = self.boxes {
+            question = question.with_boxes(boxes);
+        }
         let reply = Run::open(self.run)?.load::<B::InnerBackend>(device)?.ask(&question)?;
         reply.draw(&out)?;
 

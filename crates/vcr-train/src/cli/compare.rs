@@ -10,7 +10,7 @@ use serde_json::json;
 use vcr_data::Part;
 
 use super::arguments::{Inputs, assignment};
-use super::output::{Output, check_free};
+use super::output::{Output, check_free, check_name};
 use crate::backend::Job;
 use crate::settings::preset_names;
 use crate::{Report, Run, Study};
@@ -59,7 +59,7 @@ pub struct WriteReport {
     /// The page to write
     #[arg(long, value_name = "FILE.html")]
     out: PathBuf,
-    /// Replace that file if it exists
+    /// Replace that file and its charts if they exist
     #[arg(long)]
     overwrite: bool,
 }
@@ -80,6 +80,7 @@ impl Job for RunStudy {
             findings.report.as_ref().map(|_| self.out.join("report.html").display().to_string());
         let text = match findings.report.as_ref().zip(page.as_ref()) {
             Some((report, page)) => format!("\n{}\nreport: {page}", report.text()),
+            None if self.shard.is_none() => "no run has finished, so there are no new results".into(),
             None => "some runs are not finished; the last shard writes the results, and so does this command without --shard".into(),
         };
         let failed: Vec<_> =
@@ -97,7 +98,7 @@ impl Job for RunStudy {
                 failed.join("\n")
             )
         });
-        Ok(Output { text, json, failure })
+        Ok(Output { failure, ..Output::new(text, json) })
     }
 }
 
@@ -105,7 +106,9 @@ impl Job for WriteReport {
     type Output = Output;
 
     fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<Output> {
+        check_name(&self.out, &["html", "htm"])?;
         check_free(&self.out, self.overwrite)?;
+        check_free(&crate::report::charts_folder(&self.out), self.overwrite)?;
         let runs = self.runs.iter().map(Run::open).collect::<Result<Vec<_>>>()?;
         let source = self.inputs.source(&runs[0], &self.split);
         let report = Report::of_runs::<B::InnerBackend>(&runs, &source, device)?;

@@ -17,13 +17,13 @@ impl Job for Demo {
     fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<Output> {
         let out = self.out.unwrap_or_else(|| unused_path("runs/demo", ""));
         let (data, features) = (out.join("scenes"), out.join("features"));
-        eprintln!("{}", super::write_scenes(Scenes::default(), &data)?.text);
+        note!("{}", super::write_scenes(Scenes::default(), &data)?.text);
 
         let aligned = Settings::preset("scenes-vanilla")?;
         let mut unaligned = aligned.clone();
         unaligned.align.similarity = Align::None;
         let train = |name: &str, settings| {
-            eprintln!("\ntraining {}", out.join(name).display());
+            note!("\ntraining {}", out.join(name).display());
             Training::<B>::new(&data, out.join(name), settings, device)
                 .with_features(&features)
                 .run()

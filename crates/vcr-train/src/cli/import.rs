@@ -10,9 +10,8 @@ use vcr_data::import::{BottomUp, Import, R2c, TabVcr, Uniter};
 use vcr_data::store::Layout;
 
 use super::output::Output;
-use crate::features::CheckedSplit;
-use crate::hub;
-use crate::progress::Progress;
+use crate::inputs::{CheckedSplit, Skip, Sources};
+use crate::process::Progress;
 
 #[derive(Subcommand)]
 pub enum Source {
@@ -94,19 +93,22 @@ impl Source {
         | Self::TabVcr { target, .. }
         | Self::R2c { target, .. }) = self;
         let CheckedSplit { split, images } =
-            CheckedSplit::read(&target.data, &target.split, &target.features, false)?;
-        let import = Import::new(&split, &images, &target.features);
-        let import = target.name.iter().fold(import, |import, name| import.named(name));
+            CheckedSplit::read(&target.data, &target.split, &target.features, Skip::None)?;
+        let mut import = Import::new(&split, &images, &target.features);
+        if let Some(name) = &target.name {
+            import = import.named(name);
+        }
         let progress = progress_by_stage();
         let imported = match self {
             Self::Uniter { annotated, detections, text, tokenizer, .. } => {
-                let mut source =
-                    detections.iter().fold(Uniter::new(annotated), Uniter::with_detections);
+                let mut source = Uniter::new(annotated);
+                if let Some(detections) = detections {
+                    source = source.with_detections(detections);
+                }
                 if let Some(text) = text {
-                    let folder =
-                        hub::locate(tokenizer, &["tokenizer.json"]).context("--tokenizer")?;
-                    source =
-                        source.with_text(text, Vocabulary::read(&folder.join("tokenizer.json"))?);
+                    let file =
+                        Sources::default().find_tokenizer(tokenizer).context("--tokenizer")?.path;
+                    source = source.with_text(text, Vocabulary::read(&file)?);
                 }
                 import.uniter(&source, progress)
             }
@@ -116,10 +118,10 @@ impl Source {
                 import.bottom_up(&source, progress)
             }
             Self::TabVcr { attributes, new_tags, matches, .. } => {
-                let source = (new_tags.iter().zip(matches))
-                    .fold(TabVcr::new(attributes), |source, (new, matches)| {
-                        source.with_new_tags(new, matches)
-                    });
+                let mut source = TabVcr::new(attributes);
+                if let (Some(new_tags), Some(matches)) = (new_tags, matches) {
+                    source = source.with_new_tags(new_tags, matches);
+                }
                 import.tab_vcr(&source, progress)
             }
             Self::R2c { answers, rationales, .. } => {

@@ -1,11 +1,13 @@
 //! The commands. Results go to standard output, progress to standard error.
 
+mod allocator;
 mod arguments;
 mod ask;
 mod compare;
 mod demo;
 mod import;
 mod output;
+mod terminal;
 
 use std::io::Write;
 use std::path::Path;
@@ -19,19 +21,23 @@ use vcr_data::Part;
 use vcr_data::scenes::Scenes;
 
 use crate::backend::{BackendChoice, Job};
-use crate::progress::Progress;
+use crate::process::Progress;
 use crate::{Interrupted, Run, Training};
+pub use allocator::Allocator;
 use arguments::{Cli, Command, Demo, Eval, Predict, Prepare, Train};
-use output::{Output, check_free};
+use output::{Output, check_free, check_name};
+pub use terminal::print_events;
+use terminal::{print_line, printable_lines};
 
 /// Runs the command line. The status is 0, 1 for bad input, 2 for a wrong call, or 128 plus
 /// the signal that has interrupted training.
 pub fn main() -> ExitCode {
     let Cli { command, backend, json } = Cli::parse();
+    let _subscription = print_events();
     #[cfg(any(feature = "wgpu", feature = "cuda"))]
     crate::backend::show_tuning();
     if let Err(error) = crate::checkpoint_on_signals() {
-        eprintln!("warning: a signal will end a run without a checkpoint ({error})");
+        warning!("a signal will end a run without a checkpoint ({error})");
     }
     let outcome = match command.unwrap_or(Command::Demo(Demo::default())) {
         Command::Demo(demo) => compute(backend, &[], demo),
@@ -57,7 +63,7 @@ pub fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             let signal = error.downcast_ref::<Interrupted>();
-            eprintln!("{}{error:#}", if signal.is_none() { "error: " } else { "" });
+            print_line(&format!("{}{error:#}", if signal.is_none() { "error: " } else { "" }));
             signal.map_or(1, |signal| signal.exit_status()).into()
         }
     }
@@ -73,7 +79,16 @@ fn compute(backend: BackendChoice, gpus: &[u16], job: impl Job<Output = Output>)
 }
 
 fn print(output: Output, as_json: bool) -> Result<()> {
-    let text = if as_json { output.json.to_string() } else { output.text };
+    let text = if as_json {
+        // JSON escapes only the first 32 control characters itself.
+        let escape =
+            |c: char| if c.is_control() { format!("\\u{:04x}", c as u32) } else { c.into() };
+        output.json.to_string().chars().map(escape).collect()
+    } else if output.is_script {
+        output.text
+    } else {
+        printable_lines(&output.text)
+    };
     if let Err(error) = writeln!(std::io::stdout(), "{text}") {
         // `| head` has simply seen enough.
         ensure!(error.kind() == std::io::ErrorKind::BrokenPipe, "cannot print the result: {error}");
@@ -85,7 +100,7 @@ fn completions(shell: clap_complete::Shell) -> Output {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "vcr-train", &mut script);
     let script = String::from_utf8_lossy(&script).into_owned();
-    Output::new(script.clone(), json!({"script": script}))
+    Output { is_script: true, ..Output::new(script.clone(), json!({"script": script})) }
 }
 
 fn write_scenes(scenes: Scenes, out: &Path) -> Result<Output> {
@@ -132,21 +147,24 @@ impl Job for Eval {
     type Output = Output;
 
     fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<Output> {
-        self.dump.iter().try_for_each(|dump| check_free(dump, self.overwrite))?;
+        if let Some(dump) = &self.dump {
+            check_name(dump, &["jsonl", "json"]).and(check_free(dump, self.overwrite))?;
+        }
         let run = Run::open(&self.run)?;
         let (trained, mut source) =
             (run.load::<B::InnerBackend>(device)?, self.inputs.source(&run, &self.split));
         source.skip_invalid |= self.skip_invalid;
-        let (evaluation, faithfulness) = match self.faithfulness {
-            true => {
-                trained.judge_faithfulness(&source).map(|(whole, drops)| (whole, Some(drops)))?
-            }
-            false => (trained.judge(&source)?, None),
+        let (evaluation, faithfulness) = if self.faithfulness {
+            trained.judge_faithfulness(&source).map(|(whole, drops)| (whole, Some(drops)))?
+        } else {
+            (trained.judge(&source)?, None)
         };
-        self.dump.iter().try_for_each(|dump| evaluation.write(dump))?;
-        Ok(faithfulness
-            .iter()
-            .fold(Output::scores(&self.split, &evaluation.scores), Output::with_faithfulness))
+        if let Some(dump) = &self.dump {
+            evaluation.write(dump)?;
+        }
+        let state = if run.is_finished().unwrap_or(true) { "" } else { " (unfinished)" };
+        let output = Output::scores(&format!("{}{state}", self.split), &evaluation.scores);
+        Ok(if let Some(drops) = &faithfulness { output.with_faithfulness(drops) } else { output })
     }
 }
 
@@ -155,7 +173,7 @@ impl Job for Predict {
 
     fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<Output> {
         let out = self.out.display().to_string();
-        check_free(&self.out, self.overwrite)?;
+        check_name(&self.out, &["csv"]).and(check_free(&self.out, self.overwrite))?;
         let run = Run::open(&self.run)?;
         let rows =
             run.load::<B::InnerBackend>(device)?.predict(&self.inputs.source(&run, &self.split))?;

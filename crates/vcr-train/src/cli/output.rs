@@ -13,11 +13,13 @@ pub struct Output {
     pub json: Value,
     /// Why the command fails although it has a result.
     pub failure: Option<String>,
+    /// Whether the text is our own script, whose tabs must stay.
+    pub is_script: bool,
 }
 
 impl Output {
     pub fn new(text: String, json: Value) -> Self {
-        Self { text, json, failure: None }
+        Self { text, json, failure: None, is_script: false }
     }
 
     pub fn scores(split: &str, scores: &Scores) -> Self {
@@ -60,7 +62,7 @@ impl Output {
             [first, ..] => Some(format!("{} problems; the first: {first}", report.problems.len())),
         };
         lines.extend(failure.is_none().then(|| "no problems".into()));
-        Self { text: lines.join("\n"), json: json!(report), failure }
+        Self { failure, ..Self::new(lines.join("\n"), json!(report)) }
     }
 }
 
@@ -69,6 +71,20 @@ pub fn check_free(path: &Path, overwrite: bool) -> Result<()> {
         overwrite || !path.exists(),
         "{} exists; add --overwrite to replace it",
         path.display()
+    );
+    Ok(())
+}
+
+/// Refuses a name that promises another format than one of `extensions`.
+pub fn check_name(path: &Path, extensions: &[&str]) -> Result<()> {
+    const FORMATS: &str = "avif bmp csv gif gz heic htm html jpeg jpg json jsonl md ods parquet pdf png \
+        safetensors svg tex tif tiff toml tsv webp xls xlsx xml zip";
+    let found = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+    ensure!(
+        extensions.contains(&&*found) || !FORMATS.split(' ').any(|format| format == found),
+        "{} cannot be written as .{found}; end its name in .{}",
+        path.display(),
+        extensions.join(" or .")
     );
     Ok(())
 }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use plotters::coord::Shift;
 use plotters::prelude::*;
 
-use crate::font::font;
+use crate::report::font::font;
 
 const WIDTH: u32 = 460;
 const PLOT_HEIGHT: u32 = 290;

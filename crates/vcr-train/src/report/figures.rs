@@ -1,10 +1,12 @@
 //! What each chart of a table shows.
 
+use std::collections::BTreeSet;
+
 use super::chart::{Axis, Chart, Point, Series};
 use super::question_types::QuestionType;
 use super::statistics::Spread;
 use super::{Comparison, Trials};
-use crate::scores::mean;
+use crate::evaluation::mean;
 use crate::settings::Align;
 
 const BINS: usize = 10;
@@ -55,10 +57,9 @@ pub fn charts(comparison: &Comparison, types: &[QuestionType]) -> Vec<Chart> {
 }
 
 fn convergence(trials: &Trials) -> Vec<Point> {
-    let after = |epoch: usize| {
-        mean(trials.runs.iter().filter_map(|run| run.history.get(epoch - 1).copied()))
-    };
-    (1..).map_while(|epoch| Some(Point::new(epoch as f64, after(epoch)?))).collect()
+    let after = |epoch| mean(trials.runs.iter().filter_map(|run| run.history.get(epoch).copied()));
+    let epochs: BTreeSet<_> = trials.runs.iter().flat_map(|run| run.history.keys()).collect();
+    epochs.into_iter().filter_map(|epoch| Some(Point::new(*epoch as f64, after(epoch)?))).collect()
 }
 
 fn histogram(trials: &Trials) -> Vec<Point> {

@@ -2,6 +2,7 @@
 
 mod chart;
 mod figures;
+pub(crate) mod font;
 mod gallery;
 mod page;
 mod question_types;
@@ -10,14 +11,16 @@ mod summary;
 mod tables;
 mod trials;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use burn::prelude::Backend;
 use vcr_data::Split;
-use vcr_data::files::write_atomically;
+use vcr_data::files::{printable, write_atomically};
+use vcr_data::scenes::Scenes;
 
+use crate::inputs::Skip;
 use crate::settings::Align;
 use crate::{Run, Scores, Source};
 use question_types::QuestionType;
@@ -51,47 +54,60 @@ impl Report {
         Self { title, split, comparisons, failed_runs }
     }
 
-    /// Evaluates runs on one split. Those that differ only in their seed share a row. The
+    /// Evaluates runs on one split. Finished ones that differ only in their seed share a row. The
     /// baseline is the first run without alignment, or else the first.
     pub fn of_runs<B: Backend>(runs: &[Run], source: &Source, device: &B::Device) -> Result<Self> {
-        let split = source.read_labelled()?.split;
+        let first = runs.first().context("a report needs a run")?.settings();
+        for run in runs {
+            run.check_has_best().and(run.metrics())?;
+        }
+        let split = source
+            .read_labelled(Skip::new(source.skip_invalid, first, &first.model.needs()))?
+            .split;
         let mut rows: Vec<(&Run, Trials)> = Vec::new();
         for run in runs {
             let evaluation = run.load::<B>(device).and_then(|trained| trained.judge(source));
             let evaluation = evaluation.with_context(|| run.folder().display().to_string())?;
+            ensure!(
+                evaluation.questions.len() == split.records().len(),
+                "{} leaves out other invalid questions than the first run; `check` lists the problems",
+                run.folder().display()
+            );
+            let is_finished = |run: &Run| run.is_finished().unwrap_or(false);
             let known = rows.iter().position(|(first, trials)| {
                 trials.is_continued_by(run)
-                    && first.inputs.train_fingerprint == run.inputs.train_fingerprint
+                    && first.inputs.check_same(&run.inputs).is_ok()
+                    && is_finished(first)
+                    && is_finished(run)
             });
             let row = known.unwrap_or(rows.len());
             rows.extend(known.is_none().then(|| (run, Trials::new(run.settings()))));
             rows[row].1.add(run, evaluation)?;
         }
-        if let Some(baseline) =
-            rows.iter().position(|row| row.1.settings.align.similarity == Align::None)
-        {
+        let is_unaligned = |run: &Run| {
+            run.settings().align.similarity == Align::None && !run.inputs.custom_similarity
+        };
+        if let Some(baseline) = rows.iter().position(|row| is_unaligned(row.0)) {
             rows[..=baseline].rotate_right(1);
         }
         let names: Vec<_> = rows.iter().map(|row| short_name(row.0.folder())).collect();
         let rows = rows.into_iter().zip(&names).map(|((run, trials), name)| {
             let is_unique = names.iter().filter(|&other| other == name).count() == 1;
-            (
-                if is_unique { name.clone() } else { run.folder().display().to_string() },
-                Rc::new(trials),
-            )
+            let name = if is_unique { name.clone() } else { run.folder().display().to_string() };
+            let state = if run.is_finished()? { "" } else { " (unfinished)" };
+            Ok((printable(&name) + state, Rc::new(trials)))
         });
         let comparison = Comparison {
             title: "Scores".into(),
             baselines: vec![0; names.len()],
-            rows: rows.collect(),
+            rows: rows.collect::<Result<_>>()?,
         };
         Ok(Self::new("Visual Commonsense Reasoning runs".into(), split, vec![comparison], 0))
     }
 
     /// Writes the page, and its charts as SVG files in the folder `<name>-charts` beside it.
     pub fn write_page(&self, path: &Path) -> Result<()> {
-        let folder = path
-            .with_file_name(format!("{}-charts", path.file_stem().unwrap_or_default().display()));
+        let folder = charts_folder(path);
         let types = QuestionType::all(self.split.records());
         let mut charts = Vec::new();
         for (index, table) in self.comparisons.iter().enumerate() {
@@ -150,7 +166,7 @@ impl Report {
     fn scope(&self) -> String {
         let (records, name) = (self.split.records(), self.split.name());
         let mut scope = format!("{} questions of the {name} split.", records.len());
-        if records[0].evidence.is_some() {
+        if Scenes::has_made(&records[0]) {
             scope += " Generated scenes: these are not VCR results.";
         }
         if self.split.left_out() > 0 {
@@ -161,6 +177,11 @@ impl Report {
         }
         scope
     }
+}
+
+/// Where the charts of the page `path` are written.
+pub(crate) fn charts_folder(path: &Path) -> PathBuf {
+    path.with_file_name(format!("{}-charts", path.file_stem().unwrap_or_default().display()))
 }
 
 /// A run's folder, or the one above it if that holds a folder per seed.

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use vcr_data::files::printable;
 use vcr_data::{Record, Token};
 
 use super::tables::Grid;
 use super::{Comparison, Trials};
-use crate::scores::mean;
+use crate::evaluation::mean;
 
 const QUESTION_WORDS: [&str; 7] = ["why", "what", "where", "how", "who", "which", "when"];
 const YES_OR_NO: [&str; 15] = [
@@ -65,8 +66,9 @@ impl QuestionType {
 }
 
 fn name(record: &Record, with_next_word: bool) -> String {
-    let word =
-        |token| if let Token::Word(word) = token { word.to_lowercase() } else { String::new() };
+    let word = |token| {
+        if let Token::Word(word) = token { printable(&word.to_lowercase()) } else { String::new() }
+    };
     let words: Vec<_> = record.question.tokens().map(word).collect();
     match words.iter().position(|word| QUESTION_WORDS.contains(&word.as_str())) {
         _ if YES_OR_NO.contains(&words[0].as_str()) => "yes/no".into(),

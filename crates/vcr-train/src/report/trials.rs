@@ -1,5 +1,6 @@
 //! What a report keeps of its runs.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::rc::Rc;
 
@@ -31,8 +32,8 @@ pub struct Trial {
     /// For each question, whether Q→A, QA→R and Q→AR count it.
     pub hits: Vec<[bool; 3]>,
     pub agreements: Vec<f64>,
-    /// Q→AR on val after each epoch.
-    pub history: Vec<f64>,
+    /// Q→AR on val, by epoch.
+    pub history: BTreeMap<usize, f64>,
 }
 
 impl Trials {
@@ -59,7 +60,7 @@ impl Trials {
             scores,
             hits: questions.iter().map(Judged::hits).map(|[a, r]| [a, r, a && r]).collect(),
             agreements: questions.iter().filter_map(Judged::agreement).collect(),
-            history: run.validation_history()?.iter().map(|scores| scores.q_ar).collect(),
+            history: run.epochs()?.iter().map(|line| (line.epoch, line.val.q_ar)).collect(),
         });
         if self.shown.is_empty() {
             self.shown = questions;

@@ -1,6 +1,7 @@
 //! A checkpoint: a safetensors file of f32 tensors, with one JSON note in its header.
 
 use std::collections::BTreeMap;
+use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -62,6 +63,16 @@ impl Checkpoint {
             Ok(applied)
         };
         read().with_context(|| path.display().to_string())
+    }
+
+    /// The state alone, from the file's header and so without the checksum's guarantee.
+    pub fn read_state(path: &Path) -> Result<serde_json::Value> {
+        let (mut file, mut length) = (std::fs::File::open(path)?, [0; 8]);
+        file.read_exact(&mut length)?;
+        let header = std::io::BufReader::new(file.take(u64::from_le_bytes(length)));
+        let header: serde_json::Value = serde_json::from_reader(header)?;
+        let note = header["__metadata__"][NOTE_KEY].as_str().unwrap_or_default();
+        Ok(serde_json::from_str::<Note>(note)?.state)
     }
 
     fn parse(bytes: &[u8]) -> Result<(Self, Option<String>)> {

@@ -1,59 +1,118 @@
-//! What a checkpoint remembers of its run's other files, which carry no checksum of their own.
+//! What a checkpoint remembers of all that gives its weights their meaning.
+
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use vcr_data::files::Fingerprint;
 
-use super::claim::check_settings;
-use super::{CONFIG, Run, TOKENIZER};
+use super::{CONFIG, Run};
 use crate::Settings;
+
+/// Settings of how a run fits its machine.
+pub const MACHINE_KEYS: [&str; 6] = [
+    "train.checkpoint_steps",
+    "train.checkpoint_minutes",
+    "train.micro_batch",
+    "train.micro_tokens",
+    "train.fit_micro_batch",
+    "text.store_features",
+];
+
+fn is_free_on_resume(key: &str) -> bool {
+    MACHINE_KEYS.contains(&key)
+        || ["train.epochs", "train.steps", "train.patience", "train.precision"].contains(&key)
+}
 
 /// The settings that decide what weights compute. Which maps are shown is the user's choice.
 fn is_binding(key: &str) -> bool {
-    (key.starts_with("model.") && key != "model.maps") || key == "text.input"
+    (key.starts_with("model.") && key != "model.maps")
+        || key.starts_with("objects.")
+        || ["text.input", "text.max_pieces"].contains(&key)
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Identity {
+    /// Without paths, so that a checkpoint's bytes do not depend on where anything is.
     settings: Settings,
+    /// A digest of the tokeniser's tokens, which is all that version 1 has.
     tokenizer: String,
-}
-
-impl Run {
-    /// Paths are left out, so that a checkpoint's bytes do not depend on where anything is.
-    pub(crate) fn identity(&self) -> Result<Identity> {
-        let path = self.folder.join(TOKENIZER);
-        let read = || {
-            let text = std::fs::read_to_string(&path)?;
-            let mut json: serde_json::Value =
-                serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
-            json.sort_all_objects();
-            anyhow::Ok(Fingerprint::default().add(json["model"].to_string()).hex())
-        };
-        let tokenizer = read().with_context(|| path.display().to_string())?;
-        Ok(Identity { settings: self.settings.clone().apart_from_the_machine(), tokenizer })
-    }
+    /// One of its rules as well.
+    #[serde(default)]
+    whole_tokenizer: Option<String>,
+    /// One of the weights that the checkpoint leaves out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    frozen: Option<String>,
 }
 
 impl Identity {
-    pub fn check_resumed(&self, run: &Run) -> Result<()> {
-        check_settings(&run.folder, &self.settings, &run.identity()?.settings)
+    pub fn of(run: &Run, frozen: Option<String>) -> Result<Self> {
+        let read = || {
+            let text = std::fs::read_to_string(run.tokenizer())?;
+            anyhow::Ok(serde_json::from_str(text.trim_start_matches('\u{feff}'))?)
+        };
+        let mut json: serde_json::Value =
+            read().with_context(|| run.tokenizer().display().to_string())?;
+        json.sort_all_objects();
+        let digest = |json: &serde_json::Value| Fingerprint::default().add(json.to_string()).hex();
+        Ok(Self {
+            settings: run.settings.clone().apart_from_the_machine(),
+            tokenizer: digest(&json["model"]),
+            whole_tokenizer: Some(digest(&json)),
+            frozen,
+        })
     }
 
-    pub fn check_loaded(&self, run: &Run) -> Result<()> {
-        let now = run.identity()?;
+    /// For training on from these weights. `frozen` is the digest of the model as it is built now.
+    pub fn check_resumed(&self, run: &Run, frozen: Option<String>) -> Result<()> {
+        let now = Self::of(run, frozen)?;
+        check_resumable(&run.folder, &self.settings, &now.settings)?;
+        self.check_digests(&now, run)
+    }
+
+    /// For any other use of them.
+    pub fn check_loaded(&self, run: &Run, frozen: Option<String>) -> Result<()> {
+        let (now, config) = (Self::of(run, frozen)?, run.folder.join(CONFIG));
         for (key, was, now) in self.settings.differences(&now.settings)? {
-            ensure!(
-                !is_binding(&key),
-                "{}: `{key}` is {now}, but the weights were trained with {was}; restore that",
-                run.folder.join(CONFIG).display()
+            let change = format!(
+                "{}: `{key}` is {now}, but the weights were trained with {was}",
+                config.display()
             );
+            ensure!(!is_binding(&key), "{change}; restore that");
+            if !is_free_on_resume(&key) {
+                warning!("{change}");
+            }
         }
+        self.check_digests(&now, run)
+    }
+
+    fn check_digests(&self, now: &Self, run: &Run) -> Result<()> {
+        let has_same_rules =
+            self.whole_tokenizer.is_none() || self.whole_tokenizer == now.whole_tokenizer;
         ensure!(
-            self.tokenizer == now.tokenizer,
+            self.tokenizer == now.tokenizer && has_same_rules,
             "{} is not the one that the run was trained with; restore it from a copy",
-            run.folder.join(TOKENIZER).display()
+            run.tokenizer().display()
+        );
+        ensure!(
+            self.frozen == now.frozen,
+            "the backbone's frozen weights are not those that {} was trained with; load them from the same files",
+            run.folder.display()
         );
         Ok(())
     }
+}
+
+pub fn check_resumable(folder: &Path, earlier: &Settings, now: &Settings) -> Result<()> {
+    let changes: Vec<_> = (earlier.differences(now)?.into_iter())
+        .filter(|(key, ..)| !is_free_on_resume(key))
+        .map(|(key, was, now)| format!("`{key}` was {was} and is now {now}"))
+        .collect();
+    ensure!(
+        changes.is_empty(),
+        "cannot resume {}: {}; restore that, or name a new folder",
+        folder.display(),
+        changes.join(", ")
+    );
+    Ok(())
 }

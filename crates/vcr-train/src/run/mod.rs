@@ -1,29 +1,37 @@
 //! The run folder.
 
 mod checkpoint;
-mod claim;
 mod identity;
+mod inputs;
+mod lock;
+mod metrics;
+mod networks;
+mod state;
+mod trained;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
+use anyhow::{Context, Result, bail, ensure};
 use vcr_data::Vocabulary;
-use vcr_data::batch::InputShape;
 use vcr_data::files::write_atomically;
 
-use crate::features::{CheckedSplit, EncoderId};
+use crate::inputs::{CheckedSplit, Skip};
 use crate::{Scores, Settings};
 pub(crate) use checkpoint::{Checkpoint, Tensors};
-pub(crate) use claim::{Claim, check_claim};
-pub(crate) use identity::Identity;
+pub(crate) use identity::{Identity, MACHINE_KEYS, check_resumable};
+pub(crate) use inputs::Inputs;
+pub(crate) use lock::RunLock;
+pub(crate) use metrics::{MeanLosses, Metrics};
+pub(crate) use networks::Networks;
+pub(crate) use state::{Hyperparameters, Saved, State, StepOutcome};
+pub use trained::Trained;
 
 pub(crate) const CONFIG: &str = "config.toml";
 const INPUTS: &str = "inputs.json";
 const TOKENIZER: &str = "tokenizer.json";
 const METRICS: &str = "metrics.jsonl";
 const BEST: &str = "best.safetensors";
-pub(crate) const LATEST: &str = "latest.safetensors";
+const LATEST: &str = "latest.safetensors";
 
 /// A run folder. It can be moved, and evaluated on any backend.
 #[derive(Clone, Debug)]
@@ -31,21 +39,6 @@ pub struct Run {
     folder: PathBuf,
     settings: Settings,
     pub(crate) inputs: Inputs,
-}
-
-/// What a run was trained on.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Inputs {
-    pub data: PathBuf,
-    pub features: PathBuf,
-    pub train_fingerprint: String,
-    pub val_fingerprint: String,
-    pub encoders: Vec<EncoderId>,
-    pub shape: InputShape,
-    /// Whether code outside our crates took the place of `[model]`.
-    pub custom_backbone: bool,
-    /// Whether it took the place of `align.similarity`.
-    pub custom_similarity: bool,
 }
 
 /// Which questions to evaluate or predict. Start from [`Run::source`].
@@ -63,8 +56,8 @@ pub struct Source {
 }
 
 impl Source {
-    pub(crate) fn read_labelled(&self) -> Result<CheckedSplit> {
-        CheckedSplit::read_labelled(self.data()?, &self.split, &self.features, self.skip_invalid)
+    pub(crate) fn read_labelled(&self, skip: Skip) -> Result<CheckedSplit> {
+        CheckedSplit::read_labelled(self.data()?, &self.split, &self.features, skip)
     }
 
     pub(crate) fn data(&self) -> Result<&Path> {
@@ -77,20 +70,48 @@ impl Source {
     }
 }
 
+/// The run that `path` names: a folder, or a checkpoint in one.
+pub(crate) fn folder_of(path: &Path) -> Option<&Path> {
+    let is_checkpoint = path.extension().is_some_and(|end| end == "safetensors");
+    if path.is_dir() { Some(path) } else { path.parent().filter(|_| is_checkpoint) }
+}
+
 impl Run {
     /// Opens a run folder.
     pub fn open(folder: impl Into<PathBuf>) -> Result<Self> {
         let folder = folder.into();
-        ensure!(
-            folder.join(CONFIG).exists(),
-            "{} is not a run folder: it has no {CONFIG}",
-            folder.display()
-        );
-        let settings = Settings::read(&folder.join(CONFIG))?;
-        settings.validate().with_context(|| folder.join(CONFIG).display().to_string())?;
-        let path = folder.join(INPUTS);
-        let inputs = || anyhow::Ok(serde_json::from_slice(&std::fs::read(&path)?)?);
-        Ok(Self { inputs: inputs().with_context(|| path.display().to_string())?, folder, settings })
+        let config = folder.join(CONFIG);
+        ensure!(config.exists(), "{} is not a run folder: it has no {CONFIG}", folder.display());
+        let (settings, inputs) = (Settings::read(&config)?, Inputs::read(&folder.join(INPUTS))?);
+        // What a backbone of the user's own needs is known only once it is loaded.
+        let checked = if inputs.custom_backbone {
+            settings.check_ranges(usize::MAX)
+        } else {
+            settings.validate()
+        };
+        checked.with_context(|| config.display().to_string())?;
+        Ok(Self { folder, settings, inputs })
+    }
+
+    /// Writes the files that describe a run. One that is resumed keeps its tokeniser.
+    pub(crate) fn create(
+        lock: &RunLock,
+        settings: Settings,
+        inputs: Inputs,
+        vocabulary: &Vocabulary,
+    ) -> Result<Self> {
+        let run = Self { folder: lock.folder.clone(), settings, inputs };
+        vcr_data::files::remove_partial(&run.folder)?;
+        // `config.toml` comes first, since it is what marks the folder as a run.
+        for (name, text) in
+            [(CONFIG, toml::to_string(&run.settings)?), (INPUTS, run.inputs.to_json()?)]
+        {
+            write_atomically(&run.folder.join(name), |file| file.write_all(text.as_bytes()))?;
+        }
+        if !run.latest().exists() {
+            vocabulary.write(&run.tokenizer())?;
+        }
+        Ok(run)
     }
 
     /// Where the run is.
@@ -115,67 +136,71 @@ impl Run {
 
     /// The validation scores of the best epoch, as training recorded them.
     pub fn validation_scores(&self) -> Result<Scores> {
-        (self.validation_history()?.into_iter())
-            .reduce(|best, next| if next.merit() > best.merit() { next } else { best })
-            .with_context(|| format!("{}: no epoch has finished", self.folder.display()))
+        let state = Checkpoint::read_state(&self.best()).unwrap_or_default();
+        if let Ok(scores) = serde_json::from_value(state["val"].clone()) {
+            return Ok(scores);
+        }
+        let best = State::replay(self.metrics()?, &self.settings).best_scores;
+        best.with_context(|| format!("{}: no epoch has finished", self.folder.display()))
     }
 
     /// The validation scores after each epoch.
     pub fn validation_history(&self) -> Result<Vec<Scores>> {
-        #[derive(Deserialize)]
-        struct Epoch {
-            val: Scores,
+        Ok(self.epochs()?.into_iter().map(|line| line.val).collect())
+    }
+
+    /// Whether training has gone as far as the settings ask.
+    pub fn is_finished(&self) -> Result<bool> {
+        Ok(self.state()?.is_finished(&self.settings))
+    }
+
+    /// Where training stands. The latest checkpoint may have been deleted to save space.
+    pub(crate) fn state(&self) -> Result<State> {
+        let saved = Checkpoint::read_state(&self.latest()).map(serde_json::from_value::<Saved>);
+        match saved {
+            Ok(Ok(saved)) => Ok(saved.run),
+            _ => Ok(State::replay(self.metrics()?, &self.settings)),
         }
-        let path = self.folder.join(METRICS);
-        let epoch = |line: &str| Ok(serde_json::from_str::<Epoch>(line)?.val);
-        let read = || -> Result<_> { std::fs::read_to_string(&path)?.lines().map(epoch).collect() };
-        read().with_context(|| path.display().to_string())
     }
 
-    pub(crate) fn vocabulary(&self) -> Result<Vocabulary> {
-        Ok(Vocabulary::read(&self.folder.join(TOKENIZER))?)
+    pub(crate) fn metrics(&self) -> Result<Vec<Metrics>> {
+        Metrics::read(&self.folder.join(METRICS))
     }
 
-    pub(crate) fn best(&self) -> PathBuf {
-        self.folder.join(BEST)
+    /// The last line of each epoch.
+    pub(crate) fn epochs(&self) -> Result<Vec<Metrics>> {
+        let lines = self.metrics()?;
+        let epochs = lines.chunk_by(|a, b| a.epoch == b.epoch);
+        Ok(epochs.filter_map(|lines| lines.last().cloned()).collect())
+    }
+
+    pub(crate) fn record(&self, metrics: &Metrics) -> Result<()> {
+        metrics.append_to(&self.folder.join(METRICS))
+    }
+
+    pub(crate) fn tokenizer(&self) -> PathBuf {
+        self.folder.join(TOKENIZER)
     }
 
     pub(crate) fn latest(&self) -> PathBuf {
         self.folder.join(LATEST)
     }
 
-    /// Makes `metrics` the line of `epoch`, dropping any left by an epoch that was never saved.
-    pub(crate) fn record_epoch(&self, epoch: usize, metrics: &impl Serialize) -> Result<()> {
-        let path = self.folder.join(METRICS);
-        let earlier = std::fs::read_to_string(&path).unwrap_or_default();
-        let line = serde_json::to_string(metrics)?;
-        Ok(write_atomically(&path, |file| {
-            earlier
-                .lines()
-                .take(epoch.saturating_sub(1))
-                .chain([&*line])
-                .try_for_each(|line| writeln!(file, "{line}"))
-        })?)
+    pub(crate) fn best(&self) -> PathBuf {
+        self.folder.join(BEST)
     }
-}
 
-impl Inputs {
-    /// Refuses encoders that would compute other features than the run has learnt from.
-    pub fn check_encoders(&self, found: &[EncoderId]) -> Result<()> {
-        ensure!(
-            found.len() == self.encoders.len(),
-            "`text.input` is not what this run was trained with"
-        );
-        for (trained, found) in self.encoders.iter().zip(found) {
-            ensure!(
-                trained.fingerprint == found.fingerprint,
-                "this run was trained on features from {} ({}), and {} ({}) is another encoder; restore the original",
-                trained.name,
-                trained.fingerprint,
-                found.name,
-                found.fingerprint
+    pub(crate) fn check_has_best(&self) -> Result<()> {
+        if self.best().exists() {
+            return Ok(());
+        }
+        if self.latest().exists() && self.state()?.has_best() {
+            bail!(
+                "{} is missing; restore it from a copy, or make a run of the last weights with `train --init {} --epochs 0`",
+                self.best().display(),
+                self.latest().display()
             );
         }
-        Ok(())
+        bail!("{} has no checkpoint yet; train it with --resume", self.folder.display())
     }
 }

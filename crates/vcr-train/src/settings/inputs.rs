@@ -22,6 +22,10 @@ section! {
 impl ObjectSettings {
     pub(crate) const PIXELS: &str = "pixels";
 
+    pub(crate) fn reads_outlines(&self) -> bool {
+        self.pooling == Pooling::Mask && self.encoder != Self::PIXELS && self.imported().is_none()
+    }
+
     /// The name that the features were imported under.
     pub(crate) fn imported(&self) -> Option<&str> {
         self.encoder.strip_prefix(vcr_data::store::IMPORTED)

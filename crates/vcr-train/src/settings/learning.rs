@@ -63,7 +63,7 @@ section! {
     TrainSettings {
         /// Decides the initial weights, the order of questions and dropout.
         seed: u64 = 0,
-        /// A checkpoint of the original UNITER, VILLA or VL-BERT to start from.
+        /// What to start from: one of our runs, or a checkpoint of the original UNITER, VILLA or VL-BERT.
         init: String = String::new(),
         /// Passes over the training split; 0 only scores `init`.
         epochs: usize = 10,

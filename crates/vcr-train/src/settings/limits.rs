@@ -2,8 +2,7 @@
 
 use anyhow::{Result, ensure};
 use vcr_data::batch::TextEncoding;
-use vcr_models::ModelConfig;
-use vcr_models::uniter::MAX_POSITIONS;
+use vcr_models::Needs;
 
 use super::{Align, ScheduleKind, Settings, TextInput};
 
@@ -13,20 +12,31 @@ const MAX_COUNT: usize = 1_000_000_000;
 impl Settings {
     /// Names the first setting that is out of range or contradicts another.
     pub fn validate(&self) -> Result<()> {
-        self.model.validate()?;
-        self.check_ranges().and_then(|()| self.check_combinations())
+        self.validate_for(&self.model.needs())
     }
 
-    fn check_ranges(&self) -> Result<()> {
+    /// The same for a backbone with these needs, in place of `[model]`.
+    pub(crate) fn validate_for(&self, needs: &Needs) -> Result<()> {
+        self.model.validate()?;
+        self.check_ranges(needs.max_pieces)?;
+        self.check_combinations(needs)
+    }
+
+    /// What a backbone of the user's own needs if it has not said: the preset's tokens.
+    pub(crate) fn undeclared_needs(&self) -> Needs {
+        let (preset, mut needs) = (self.model.needs(), Needs::default());
+        (needs.units, needs.published) = (preset.units, preset.published);
+        needs
+    }
+
+    pub(crate) fn check_ranges(&self, max_pieces: usize) -> Result<()> {
         let Self { objects, text, align, train, adversarial, optimizer, schedule, .. } = self;
         let from_zero = |value: f64| (value.is_finite() && value >= 0.0, "must be 0 or more");
         let positive = |value: f64| (value.is_finite() && value > 0.0, "must be above 0");
         let count =
             |value: usize| ((1..=MAX_COUNT).contains(&value), "must be from 1 to 1000000000");
         let fraction = |value: f64| ((0.0..1.0).contains(&value), "must be at least 0 and below 1");
-        // VL-BERT's boxes and its end take a position each.
-        let most = MAX_POSITIONS - usize::from(matches!(self.model, ModelConfig::VlBert(_)));
-        let pieces = format!("must be from {} to {most}", TextEncoding::MIN_PIECES);
+        let pieces = format!("must be from {} to {max_pieces}", TextEncoding::MIN_PIECES);
 
         for (key, (holds, rule)) in [
             (
@@ -36,7 +46,7 @@ impl Settings {
             ("objects.max_objects", count(objects.max_objects)),
             (
                 "text.max_pieces",
-                ((TextEncoding::MIN_PIECES..=most).contains(&text.max_pieces), &pieces),
+                ((TextEncoding::MIN_PIECES..=max_pieces).contains(&text.max_pieces), &pieces),
             ),
             ("align.lambda", from_zero(align.lambda)),
             ("align.warmup_epochs", from_zero(align.warmup_epochs)),
@@ -62,10 +72,19 @@ impl Settings {
         Ok(())
     }
 
-    fn check_combinations(&self) -> Result<()> {
-        let Self { objects, text, model, align, train, adversarial, schedule, .. } = self;
-        let reads_pieces = model.is_transformer() && text.input == TextInput::Pieces;
+    /// Whether the weights can come from a BERT, or from an original implementation's checkpoint.
+    pub(crate) fn can_start_published(&self, needs: &Needs) -> bool {
+        needs.published.is_some() && self.text.input == TextInput::Pieces
+    }
+
+    fn check_combinations(&self, needs: &Needs) -> Result<()> {
+        let Self { objects, text, align, train, adversarial, schedule, .. } = self;
         for (key, holds, rule) in [
+            (
+                "objects.encoder",
+                needs.region_encoder.is_none() || objects.imported().is_none(),
+                "must not name imported features, since the backbone has an encoder of its own",
+            ),
             (
                 "objects.detections",
                 objects.detections == 0 || objects.imported().is_some(),
@@ -78,8 +97,8 @@ impl Settings {
             ),
             (
                 "text.input",
-                !model.is_transformer() || text.input != TextInput::Features,
-                "must be \"pieces\" or \"learnt\" for a transformer",
+                needs.reads_word_features || text.input != TextInput::Features,
+                "must be \"pieces\" or \"learnt\" for this backbone, which reads no word features",
             ),
             (
                 "text.model",
@@ -93,28 +112,23 @@ impl Settings {
             ),
             (
                 "text.pretrained_weights",
-                !text.pretrained_weights || reads_pieces,
+                !text.pretrained_weights || self.can_start_published(needs),
                 "must be false unless a transformer reads \"pieces\"",
             ),
             (
                 "align.similarity",
-                align.similarity == Align::None || !matches!(model, ModelConfig::TabVcr(_)),
-                "must be \"none\" for TAB-VCR, which has no attention; the vanilla model adds it",
-            ),
-            (
-                "train.init",
-                train.init.is_empty() || reads_pieces,
-                "needs a transformer that reads \"pieces\", such as the preset `paper-uniter` or `paper-vl-bert`",
+                align.similarity == Align::None || needs.has_maps,
+                "must be \"none\" for this backbone, which has no attention",
             ),
             (
                 "train.epochs",
                 train.epochs > 0 || !train.init.is_empty(),
-                "must be above 0 unless `train.init` names a checkpoint to score",
+                "must be above 0 unless `train.init` names weights to score",
             ),
             (
                 "adversarial.steps",
-                adversarial.steps == 0 || matches!(model, ModelConfig::Uniter(_)),
-                "must be 0 unless the model is UNITER",
+                adversarial.steps == 0 || needs.has_shifts,
+                "must be 0 for this backbone; of the built-in ones, only UNITER can be trained adversarially",
             ),
             (
                 "schedule.milestones",

@@ -28,12 +28,12 @@ mod resolve;
 pub use inputs::*;
 pub use learning::*;
 pub use presets::preset_names;
-pub(crate) use resolve::{leaves, read_toml, whole_if_possible};
+pub(crate) use resolve::{FIT, leaves, read_toml, whole_if_possible};
 use serde::{Deserialize, Serialize};
 use vcr_models::ModelConfig;
 
 /// The version of the run folder, whose `config.toml` these settings are.
-pub(crate) const FORMAT_VERSION: u32 = 1;
+pub(crate) const FORMAT_VERSION: u32 = 2;
 
 /// Every setting of a run. Start from [`Settings::preset`] or [`Settings::read`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -13,7 +13,7 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 /// What marks a file as a run's own. One that a person has written changes only a few sections.
 const STORED_KEYS: [&str; 8] =
     ["format_version", "objects", "text", "model", "align", "train", "optimizer", "schedule"];
-const FIT: &str = "train.fit_micro_batch";
+pub(crate) const FIT: &str = "train.fit_micro_batch";
 
 impl Settings {
     /// `scenes-vanilla` for generated scenes, and `vanilla` for any other dataset.
@@ -36,8 +36,8 @@ impl Settings {
                     "`format_version` must be a whole number, without quotes"
                 );
                 ensure!(
-                    version == FORMAT_VERSION.into(),
-                    "`format_version` is {version}, and this release reads {FORMAT_VERSION}; upgrade it"
+                    (1..=FORMAT_VERSION).any(|known| version == known.into()),
+                    "`format_version` is {version}, and this release reads 1 to {FORMAT_VERSION}; upgrade it"
                 );
             }
             let Some(Value::String(preset)) = table.remove("preset") else {
@@ -115,12 +115,16 @@ impl Settings {
             .map_err(|error: toml::de::Error| anyhow!("setting `{key}`: {}", error.message()))
     }
 
-    /// Starts from a checkpoint of the original implementation. A VL-BERT then takes its region
-    /// features from the CNN in that file, unless another encoder than the preset's was chosen.
+    /// Starts from one of our runs, or from a checkpoint of the original implementation. A VL-BERT
+    /// takes its region features from the CNN in the latter, unless another encoder than the
+    /// preset's was chosen.
     pub fn with_init(mut self, file: &Path) -> Result<Self> {
         self.train.init = file.to_str().context("the checkpoint's path is not UTF-8")?.into();
         let is_presets = self.objects.encoder == Self::preset(&self.preset)?.objects.encoder;
-        if is_presets && self.objects.pooling == Pooling::Mask {
+        if is_presets
+            && crate::run::folder_of(file).is_none()
+            && self.objects.pooling == Pooling::Mask
+        {
             self.objects.encoder = self.train.init.clone();
         }
         Ok(self)
@@ -133,7 +137,8 @@ impl Settings {
         let bert = (text.input != TextInput::Learnt).then_some(&mut text.model);
         let names = resnet.into_iter().chain(bert).chain([&mut train.init]);
         for name in names.filter(|name| Path::new(name).exists()) {
-            *name = std::path::absolute(&name)?.display().to_string();
+            let path = std::path::absolute(&name)?.into_os_string().into_string();
+            *name = path.map_err(|path| anyhow!("{} is not UTF-8; rename it", path.display()))?;
         }
         Ok(self)
     }
@@ -154,7 +159,7 @@ impl Settings {
             let other = theirs.get(&key).filter(|&other| *other != value)?.clone();
             Some((key, value, other))
         });
-        Ok(differing.collect())
+        Ok(differing.filter(|(key, ..)| key != "format_version").collect())
     }
 }
 

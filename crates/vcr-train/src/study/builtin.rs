@@ -2,14 +2,13 @@
 
 use anyhow::Result;
 use toml::Value;
-use vcr_models::ModelConfig;
 
 use super::design::{Design, Variant};
 use crate::Settings;
 
 pub const NAMES: [&str; 5] = ["alignment", "reattention", "lambda", "backbones", "paper"];
 const LAMBDAS: [f64; 4] = [0.1, 0.2, 0.4, 1.0];
-/// What the presets of a family begin with, if not with nothing.
+/// The prefixes of the families of presets. The third family has none.
 const FAMILIES: [&str; 2] = ["scenes-", "paper-"];
 /// Each backbone with attention, and its preset in any family.
 const BACKBONES: [(&str, &str); 5] = [
@@ -35,7 +34,7 @@ pub fn design(name: &str, preset: &str) -> Result<Design> {
         _ => (&[name][..], vec![preset.to_owned()]),
     };
     for preset in presets {
-        let has_reattention = matches!(Settings::preset(&preset)?.model, ModelConfig::Vanilla(_));
+        let has_reattention = Settings::preset(&preset)?.with("model.attention", "full").is_ok();
         for &study in studies {
             if name == "paper" && study == "reattention" && !has_reattention {
                 continue;

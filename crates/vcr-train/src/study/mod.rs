@@ -2,6 +2,7 @@
 
 mod builtin;
 mod design;
+mod job;
 mod plan;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -10,14 +11,15 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use burn::tensor::backend::AutodiffBackend;
-use vcr_data::files::Fingerprint;
+use vcr_data::files::{Fingerprint, printable};
 use vcr_data::{Part, Split};
 
-use crate::features::CheckedSplit;
+use crate::inputs::{CheckedSplit, Skip};
 use crate::report::{Comparison, RESULT_FILES, Report, Trials};
-use crate::{Evaluation, Interrupted, Run, Settings, Source, Training};
+use crate::{Evaluation, Interrupted, Run, Settings, Source};
 use design::Design;
-use plan::{Config, Plan};
+use job::{Job, check_stored};
+use plan::Plan;
 
 /// A study that is about to start, or to go on.
 pub struct Study {
@@ -35,7 +37,7 @@ pub struct Study {
 /// How a study has ended.
 #[non_exhaustive]
 pub struct Findings {
-    /// The comparison; absent while other shards still have runs to finish.
+    /// The comparison; absent while other shards still have runs to finish, or if all failed.
     pub report: Option<Report>,
     /// How many runs this call has trained.
     pub trained: usize,
@@ -93,45 +95,64 @@ impl Study {
         Self { part, ..self }
     }
 
-    /// Prints the plan, trains what is missing, and writes the tables and `report.html`.
+    /// Notes the plan, trains what is missing, and writes the tables and `report.html`.
     pub fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<Findings> {
         let (title, plan) = self.plan()?;
-        eprintln!("{}", plan.describe());
-        self.claim_folder()?;
-        let skip_invalid = plan.configs.iter().all(|config| config.settings.train.skip_invalid);
-        let (split, fingerprint) = self.check_data(skip_invalid)?;
+        note!("{}", plan.describe());
+        self.check_folder()?;
+        let skips = plan.configs.iter().map(|config| {
+            Skip::new(
+                config.settings.train.skip_invalid,
+                &config.settings,
+                &config.settings.model.needs(),
+            )
+        });
+        let skip = skips.min().unwrap_or(Skip::None);
+        let read = |name: &str| CheckedSplit::read_labelled(&self.data, name, &self.features, skip);
+        let (train, val, name) = (read("train")?, read("val")?, self.reported_split());
+        let other = if name == "val" { None } else { Some(read(name)?) };
+        let mut digest = Fingerprint::default();
+        for split in [&train, &val].into_iter().chain(&other) {
+            digest.add(split.fingerprint());
+        }
+        let verdicts = format!("verdicts-{name}-{}.jsonl", digest.hex());
+        let job = |(config, seed): (usize, u32)| {
+            Job::new(&self.out, &plan.configs[config], seed, &verdicts)
+        };
+        let mut pinned = Vec::new();
+        for config in &plan.configs {
+            pinned.push(check_stored(&self.out, config, [&train, &val], &self.features)?);
+        }
+        let split = other.unwrap_or(val).split;
+        drop(train);
         let source = Source {
             data: self.data.clone(),
             features: self.features.clone(),
-            split: split.name().into(),
-            skip_invalid,
+            split: name.into(),
+            skip_invalid: skip != Skip::None,
         };
-        let verdicts = format!("verdicts-{}-{fingerprint}.jsonl", split.name());
-        let job =
-            |(config, seed): (usize, u32)| Job::new(&self, &plan.configs[config], seed, &verdicts);
+        std::fs::create_dir_all(self.out.join("runs"))
+            .with_context(|| self.out.display().to_string())?;
 
         let (finished, to_do): (Vec<_>, Vec<_>) =
-            self.part.of(plan.runs()).map(job).partition(Job::is_finished);
-        eprintln!(
-            "{} finished, {} to do; scoring on {}",
-            finished.len(),
-            to_do.len(),
-            split.name()
-        );
+            self.part.of(plan.runs()).partition(|&run| job(run).is_finished());
+        note!("{} finished, {} to do; scoring on {}", finished.len(), to_do.len(), split.name());
         let mut failed = Vec::new();
-        for (index, job) in to_do.iter().enumerate() {
-            eprintln!("\nrun {} of {}: {}", index + 1, to_do.len(), job.folder.display());
-            let attempt = catch_unwind(AssertUnwindSafe(|| job.run::<B>(&source, device)));
+        for (index, &run) in to_do.iter().enumerate() {
+            let (job, pinned) = (job(run), &pinned[run.0]);
+            note!("\nrun {} of {}: {}", index + 1, to_do.len(), job.folder.display());
+            let attempt = catch_unwind(AssertUnwindSafe(|| job.run::<B>(&source, pinned, device)));
             if let Err(error) = attempt.unwrap_or_else(|_| Err(anyhow!("it crashed; see above"))) {
                 if error.is::<Interrupted>() {
                     return Err(error);
                 }
-                eprintln!("this run failed, and the study goes on: {error:#}");
+                note!("this run failed, and the study goes on: {error:#}");
                 failed.push((job.folder.clone(), format!("{error:#}")));
             }
         }
         let (trained, skipped) = (to_do.len() - failed.len(), finished.len());
-        if self.part != Part::WHOLE && !plan.runs().map(job).all(|job| job.is_finished()) {
+        let done = plan.runs().filter(|&run| job(run).is_finished()).count();
+        if done == 0 || (self.part != Part::WHOLE && done < plan.runs().count()) {
             return Ok(Findings { report: None, trained, skipped, failed });
         }
 
@@ -173,67 +194,28 @@ impl Study {
         };
         design.seeds = self.seeds.map(Into::into).or(design.seeds);
         let preset = preset.as_ref().or(design.preset.as_ref()).unwrap_or(&fallback);
-        let title = Path::new(name).file_stem().unwrap_or_default().to_string_lossy();
+        let title = Path::new(name).file_stem().unwrap_or_default();
+        let title = printable(&title.to_string_lossy());
         let plan = Plan::new(&title, &design, preset, overrides).with_context(|| name.clone())?;
         Ok((format!("Study: {title}"), plan))
     }
 
-    fn claim_folder(&self) -> Result<()> {
-        let (shown, runs) = (self.out.display(), self.out.join("runs"));
-        if let Some(file) = RESULT_FILES.iter().find(|file| self.out.join(file).exists()) {
-            ensure!(runs.is_dir(), "{shown} holds a {file} but no study; name a new folder");
+    fn check_folder(&self) -> Result<()> {
+        let mut results = RESULT_FILES.into_iter().chain(["report-charts"]);
+        if let Some(file) = results.find(|file| self.out.join(file).exists()) {
+            let shown = self.out.display();
+            ensure!(
+                self.out.join("runs").is_dir(),
+                "{shown} holds a {file} but no study; name a new folder"
+            );
         }
-        std::fs::create_dir_all(runs).with_context(|| shown.to_string())
+        Ok(())
     }
 
-    /// Returns the split to report on, and a digest of all that the scores depend on.
-    fn check_data(&self, skip_invalid: bool) -> Result<(Split, String)> {
+    fn reported_split(&self) -> &str {
         let has_labelled_test = || {
             Split::read_leniently(&self.data, "test").is_ok_and(|(test, _)| test.labels().is_ok())
         };
-        let reported = self
-            .split
-            .as_deref()
-            .unwrap_or_else(|| if has_labelled_test() { "test" } else { "val" });
-        let mut digest = Fingerprint::default();
-        let mut check = |name| {
-            let checked =
-                CheckedSplit::read_labelled(&self.data, name, &self.features, skip_invalid)?;
-            digest.add(checked.fingerprint());
-            anyhow::Ok(checked.split)
-        };
-        check("train")?;
-        let val = check("val")?;
-        let split = if reported == "val" { val } else { check(reported)? };
-        Ok((split, digest.hex()))
-    }
-}
-
-/// One run of a study.
-struct Job {
-    folder: PathBuf,
-    settings: Settings,
-    /// Written last, so it marks the run as finished.
-    verdicts: PathBuf,
-}
-
-impl Job {
-    fn new(study: &Study, config: &Config, seed: u32, verdicts: &str) -> Self {
-        let folder = study.out.join("runs").join(&config.folder).join(format!("seed-{seed}"));
-        let mut settings = config.settings.clone();
-        settings.train.seed = seed.into();
-        Self { verdicts: folder.join(verdicts), folder, settings }
-    }
-
-    fn is_finished(&self) -> bool {
-        self.verdicts.exists()
-            && Run::open(&self.folder).is_ok_and(|run| *run.settings() == self.settings)
-    }
-
-    fn run<B: AutodiffBackend>(&self, source: &Source, device: &B::Device) -> Result<()> {
-        let training =
-            Training::<B>::new(&source.data, &self.folder, self.settings.clone(), device);
-        let run = training.with_features(&source.features).with_resume(true).run()?;
-        run.load::<B::InnerBackend>(device)?.judge(source)?.write(&self.verdicts)
+        self.split.as_deref().unwrap_or_else(|| if has_labelled_test() { "test" } else { "val" })
     }
 }

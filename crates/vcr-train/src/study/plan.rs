@@ -1,12 +1,12 @@
 //! From a design to the runs that it needs. Variants with the same settings share theirs.
 
 use anyhow::{Context, Result, ensure};
-use vcr_data::files::Fingerprint;
+use vcr_data::files::{Fingerprint, printable};
 
 use super::design::{Design, Variant, plain};
 use crate::Settings;
 use crate::report::slug;
-use crate::settings::leaves;
+use crate::settings::{FIT, leaves};
 
 pub struct Plan {
     /// The distinct settings.
@@ -43,16 +43,16 @@ impl Plan {
                 .iter()
                 .any(|variant| leaves(variant.set.clone()).iter().any(|leaf| leaf.0 == *key))
             {
-                eprintln!("note: variants that set `{key}` themselves keep their own value");
+                note!("note: variants that set `{key}` themselves keep their own value");
             }
         }
         for variant in variants {
             let config = Config::new(design, &variant, preset, overrides)
                 .with_context(|| format!("variant {:?}", variant.name))?;
             let known = plan.configs.iter().position(|other| other.folder == config.folder);
-            let row = (variant.name, known.unwrap_or(plan.configs.len()));
+            let row = (printable(&variant.name), known.unwrap_or(plan.configs.len()));
             plan.configs.extend(known.is_none().then_some(config));
-            let title = variant.table.unwrap_or(title.into());
+            let title = printable(variant.table.as_deref().unwrap_or(title));
             let place =
                 plan.tables.iter().position(|table| table.title == title).unwrap_or_else(|| {
                     plan.tables.push(PlannedTable {
@@ -65,7 +65,7 @@ impl Plan {
             let PlannedTable { rows, baselines, .. } = &mut plan.tables[place];
             rows.push(row);
             baselines.push(variant.baseline.map_or(Ok(0), |name| {
-                rows.iter().position(|row| row.0 == name).with_context(|| {
+                rows.iter().position(|row| row.0 == printable(&name)).with_context(|| {
                     format!("the `baseline` {name:?} must be an earlier variant of the same table")
                 })
             })?);
@@ -120,7 +120,10 @@ impl Config {
 
         let (mut words, mut digest) = (base.preset.clone(), Fingerprint::default());
         digest.add(&base.preset);
-        for (key, value, _) in settings.differences(&base)? {
+        // Setting `train.micro_tokens` changes that key too, which must not rename a stored run.
+        for (key, value, _) in
+            settings.differences(&base)?.into_iter().filter(|(key, ..)| key != FIT)
+        {
             words += &format!(" {} {}", key.rsplit('.').next().unwrap_or_default(), plain(&value));
             digest.add(key).add(plain(&value));
         }

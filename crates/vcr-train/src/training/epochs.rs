@@ -1,153 +1,196 @@
-//! The training loop.
+//! The training loop, and its checkpoints.
 
 use std::time::Instant;
 
-use anyhow::{Error, Result};
+use anyhow::{Context, Error, Result};
 use burn::module::AutodiffModule;
 use burn::tensor::backend::AutodiffBackend;
 use rand::SeedableRng;
 use rand::rngs::ChaCha8Rng;
 use rand::seq::SliceRandom;
-use serde::Serialize;
+use serde_json::json;
 use vcr_models::Backbone;
 
-use super::ledger::Ledger;
-use super::objective::Tally;
-use super::state::State;
-use super::{Learner, Pace, derived_seed};
-use crate::ahead::ahead;
+use super::update::Trainer;
+use super::{derived_seed, memory};
 use crate::backend::faults;
-use crate::inference::Questions;
-use crate::interrupt::{self, Deferral, Interrupted};
-use crate::progress::Progress;
-use crate::{Run, Scores};
+use crate::evaluation::inference::Inference;
+use crate::inputs::{DataLoader, prefetch};
+use crate::process::signals::{self, Deferral};
+use crate::process::{Progress, emit};
+use crate::run::{Checkpoint, Hyperparameters, Identity, Metrics, Saved, State};
+use crate::settings::ScheduleKind;
+use crate::{Event, Interrupted, Run, Scores, Settings};
 
-pub struct Trainer<'a, B: AutodiffBackend, M> {
-    pub(super) run: &'a Run,
-    pub(super) learner: Learner<B, M>,
-    pub(super) state: State,
-    ledger: Ledger<B::InnerBackend>,
+const UNSAVED: &str =
+    "cannot save a checkpoint; any earlier one is intact, and --resume goes on from it";
+
+pub struct Epochs<'a, B: AutodiffBackend, M> {
+    run: &'a Run,
+    trainer: Trainer<B, M>,
+    state: State,
+    identity: Identity,
     /// When the state's clock was last brought up to date.
     clocked: Instant,
 }
 
-/// A line of `metrics.jsonl`.
-#[derive(Default, Serialize)]
-struct Metrics {
-    epoch: usize,
-    step: usize,
-    seconds: f64,
-    learning_rate: f64,
-    lambda: f64,
-    skipped_steps: usize,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    train: Option<Tally>,
-    val: Scores,
+/// Loads the latest checkpoint of `run`, which is to go on with `settings`. Nothing is written.
+pub fn restore<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>>(
+    trainer: &mut Trainer<B, M>,
+    run: &Run,
+    settings: &Settings,
+) -> Result<State> {
+    let (state, identity) =
+        Checkpoint::read(&run.latest(), |Checkpoint { mut tensors, state }| {
+            let saved: Saved =
+                serde_json::from_value(state).context("it holds no state to resume from")?;
+            let device = trainer.device().clone();
+            trainer.optimizer.restore(&mut tensors, saved.updates, &device)?;
+            trainer.networks.load(tensors)?;
+            Ok((saved.run, saved.identity))
+        })?;
+    if let Some(identity) = identity {
+        identity.check_resumed(run, trainer.networks.frozen_fingerprint()?)?;
+    }
+    state
+        .check_is_within(settings)
+        .with_context(|| format!("cannot resume {}", run.folder().display()))?;
+    if state.has_best() && !state.is_at_best() {
+        run.check_has_best()?;
+    }
+    let length = |settings: &Settings| (settings.train.epochs, settings.train.steps);
+    if settings.schedule.kind == ScheduleKind::Linear && length(run.settings()) != length(settings)
+    {
+        warning!("the learning rate now falls to 0 at another step, so it jumps here");
+    }
+    match (state.epoch, state.current.steps) {
+        (epoch, 0) => note!("resuming after epoch {epoch}"),
+        (epoch, steps) => note!("resuming after step {steps} of epoch {}", epoch + 1),
+    }
+    Ok(state)
 }
 
-impl<'a, B: AutodiffBackend, M> Trainer<'a, B, M>
+impl<'a, B: AutodiffBackend, M> Epochs<'a, B, M>
 where
     M: Backbone<B> + AutodiffModule<B, InnerModule: Backbone<B::InnerBackend>>,
 {
-    pub fn new(run: &'a Run, learner: Learner<B, M>) -> Self {
-        let (state, ledger) = Default::default();
-        Self { run, learner, state, ledger, clocked: Instant::now() }
+    pub fn new(run: &'a Run, trainer: Trainer<B, M>, state: State) -> Result<Self> {
+        let identity = Identity::of(run, trainer.networks.frozen_fingerprint()?)?;
+        Ok(Self { run, trainer, state, identity, clocked: Instant::now() })
     }
 
-    /// Scores the initial weights and keeps them as the best, unless some have been trained.
-    pub fn keep_untrained(self, val: &Questions) -> Result<()> {
-        if !self.run.latest().exists() {
-            self.run
-                .record_epoch(0, &Metrics { val: self.validate(val)?, ..Metrics::default() })?;
-            self.save_if_best()?;
-        }
-        Ok(())
+    /// Scores the initial weights, and keeps them as the best.
+    pub fn keep_untrained(self, val: &DataLoader) -> Result<()> {
+        let metrics = Metrics { val: self.validate(val)?, ..Metrics::default() };
+        self.run.record(&metrics)?;
+        self.save_best(Some(&metrics.val))
     }
 
-    pub fn fit(mut self, train: &Questions, val: &Questions) -> Result<()> {
+    pub fn train(mut self, train: &DataLoader, val: &DataLoader) -> Result<()> {
         let settings = self.run.settings();
-        if self.run.latest().exists() {
-            faults::checked::<B, _>(&self.learner.device().clone(), || self.restore())?;
-            match (self.state.epoch, self.state.current.steps) {
-                (epoch, 0) => eprintln!("resuming after epoch {epoch}"),
-                (epoch, steps) => eprintln!("resuming after step {steps} of epoch {}", epoch + 1),
-            }
-        }
+        // The last process may have been killed between the two checkpoints.
+        self.save_if_best()?;
         if !self.state.is_finished(settings) {
-            self.learner.fit_micro_batches(train, settings)?;
-            self.learner.try_largest_micro_batch(train, settings)?;
+            memory::fit_micro_batches(&mut self.trainer, train, settings)?;
+            memory::try_largest_micro_batch(&mut self.trainer, train, settings)?;
             crate::backend::save_cache();
         }
-        let deferral = Deferral::begin();
+        let _deferral = Deferral::begin();
         self.clocked = Instant::now();
         while !self.state.is_finished(settings) {
-            interrupt::check()?;
-            let scores = self.take_steps(train).and_then(|()| self.validate(val));
+            signals::check()?;
+            let scores = self.finish_steps(train).and_then(|()| self.validate(val));
             if scores.as_ref().is_err_and(Error::is::<Interrupted>) {
                 self.checkpoint()?;
             }
-            self.end_epoch(scores?)?;
+            self.record(scores?, self.state.current.steps < steps_per_epoch(train, settings))?;
         }
-        drop(deferral);
         if self.state.has_stalled(settings) && self.state.epoch < settings.train.epochs {
-            eprintln!(
+            note!(
                 "stopped early: no better validation score since epoch {}",
                 self.state.best_epoch
             );
         }
-        Ok(interrupt::check()?)
+        Ok(signals::check()?)
     }
 
-    /// Takes the steps that the current epoch has left.
-    fn take_steps(&mut self, train: &Questions) -> Result<()> {
-        while let Some((micro_batches, error)) = self.take_steps_that_fit(train)? {
-            self.learner.shrink(train, &micro_batches, error)?;
+    /// Takes the steps that the current epoch has left, in smaller parts if memory runs out.
+    fn finish_steps(&mut self, train: &DataLoader) -> Result<()> {
+        while let Some((micro_batches, error)) = self.take_steps(train)? {
+            memory::shrink(&self.trainer, train, &micro_batches, error)?;
         }
-        self.ledger.close(&mut self.state)
+        self.state.check_has_learnt()
     }
 
     /// Stops at an update that runs out of memory, and returns its micro-batches with the error.
-    fn take_steps_that_fit(
-        &mut self,
-        train: &Questions,
-    ) -> Result<Option<(Vec<Vec<usize>>, Error)>> {
-        let settings = self.run.settings();
+    fn take_steps(&mut self, train: &DataLoader) -> Result<Option<(Vec<Vec<usize>>, Error)>> {
+        let (run, settings) = (self.run.folder(), self.run.settings());
         let seed = |purpose, index| derived_seed(settings.train.seed, purpose, index);
         let mut order: Vec<_> = (0..train.examples.split().records().len()).collect();
         order.shuffle(&mut ChaCha8Rng::seed_from_u64(seed("order", self.state.epoch)));
-        let per_epoch = order.len().div_ceil(settings.train.batch);
         let updates: Vec<_> = (order.chunks(settings.train.batch).skip(self.state.current.steps))
             .take(self.state.steps_left(settings))
-            .map(|questions| train.grouping.micro_batches(questions, self.learner.devices().len()))
+            .map(|questions| {
+                train.planner.micro_batches(questions, self.trainer.replicas.devices.len())
+            })
             .collect();
         let size = |groups: &Vec<Vec<usize>>| groups.iter().map(Vec::len).sum();
-        let label = format!("epoch {}/{}", self.state.epoch + 1, settings.train.epochs);
-        let progress = Progress::new(label, updates.iter().map(size).sum(), "questions");
+        let task = format!("epoch {}/{}", self.state.epoch + 1, settings.train.epochs);
+        let progress = Progress::new(task, updates.iter().map(size).sum(), "questions");
 
         let load = |groups: &Vec<_>| train.host_batches(groups);
-        ahead::<B, _, _, _>(&updates, load, |batches| {
+        prefetch::<B, _, _, _>(&updates, load, |batches| {
             for (batches, groups) in batches.zip(&updates) {
-                let pace = Pace {
-                    learning_rate: self.state.learning_rate(settings, per_epoch),
-                    lambda: self.state.lambda(settings, per_epoch),
+                let learning_rate =
+                    self.state.learning_rate(settings, steps_per_epoch(train, settings));
+                let lambda = self.state.lambda(settings, steps_per_epoch(train, settings));
+                let used = Hyperparameters {
+                    learning_rate,
+                    lambda,
                     dropout_seed: seed("dropout", self.state.step),
                 };
-                let terms = match self.learner.compute(batches?, pace) {
+                let outcome = match self.trainer.update(batches?, used) {
                     Err(error) if faults::is_out_of_memory(&error) => {
                         return Ok(Some((groups.clone(), error)));
                     }
-                    pending => self.learner.apply(pending?, pace)?,
+                    outcome => outcome?,
                 };
-                self.state.count_step(pace);
-                self.ledger.enter(terms, size(groups), &mut self.state)?;
+                self.state.count_step(used, outcome, size(groups))?;
+                let (step, loss, gradient_norm) =
+                    (self.state.step, outcome.terms[0], outcome.gradient_norm);
+                emit(Event::Step { run, step, loss, gradient_norm, learning_rate, lambda });
                 progress.advance(size(groups));
-                interrupt::check()?;
+                signals::check()?;
                 if self.is_checkpoint_due() {
                     self.checkpoint()?;
                 }
             }
             Ok(None)
         })
+    }
+
+    fn validate(&self, loader: &DataLoader) -> Result<Scores> {
+        let (networks, device) = (&self.trainer.networks.valid(), self.trainer.device());
+        Ok(Inference::<B::InnerBackend, _> { networks, loader, device }.evaluate()?.scores)
+    }
+
+    /// An epoch that `train.steps` has cut is `partial`, and a later run with more steps finishes it.
+    fn record(&mut self, val: Scores, partial: bool) -> Result<()> {
+        let Settings { schedule, train, .. } = self.run.settings();
+        let mut metrics = self.state.validated(val, partial, schedule);
+        metrics.seconds += self.clocked.elapsed().as_secs_f64();
+        self.run.record(&metrics)?;
+        self.save()?;
+        emit(Event::Epoch {
+            run: self.run.folder(),
+            epoch: metrics.epoch,
+            epochs: train.epochs,
+            loss: metrics.train.and_then(|train| train.loss).unwrap_or(f64::NAN),
+            skipped_steps: metrics.skipped_steps,
+            seconds: metrics.seconds,
+            val: &metrics.val,
+        });
+        Ok(())
     }
 
     fn is_checkpoint_due(&self) -> bool {
@@ -159,46 +202,40 @@ where
 
     /// Saves within an epoch.
     fn checkpoint(&mut self) -> Result<()> {
-        self.ledger.read(&mut self.state)?;
         self.state.current.seconds += self.clocked.elapsed().as_secs_f64();
-        self.save()?;
+        self.save()
+    }
+
+    fn save(&mut self) -> Result<()> {
+        let mut tensors = self.trainer.networks.weights()?;
+        let updates = self.trainer.optimizer.store(&mut tensors);
+        let state = json!(Saved {
+            updates,
+            run: self.state.clone(),
+            identity: Some(self.identity.clone())
+        });
+        Checkpoint { tensors, state }.write(&self.run.latest()).context(UNSAVED)?;
+        crate::backend::save_cache();
+        self.save_if_best()?;
         self.clocked = Instant::now();
         Ok(())
     }
 
-    fn validate(&self, val: &Questions) -> Result<Scores> {
-        Ok(val.evaluate(&self.learner.networks.valid(), self.learner.device())?.scores)
+    fn save_if_best(&self) -> Result<()> {
+        if self.state.has_best() && self.state.is_at_best() {
+            self.save_best(self.state.best_scores.as_ref())?;
+        }
+        Ok(())
     }
 
-    fn end_epoch(&mut self, val: Scores) -> Result<()> {
-        let settings = self.run.settings();
-        let ended = self.state.end_epoch(&val, &settings.schedule);
-        let train = Tally::new(ended.sums.map(|sum| sum / ended.questions as f64));
-        let metrics = Metrics {
-            epoch: self.state.epoch,
-            step: self.state.step,
-            seconds: ended.seconds + self.clocked.elapsed().as_secs_f64(),
-            learning_rate: ended.learning_rate,
-            lambda: ended.lambda,
-            skipped_steps: ended.skipped,
-            train: Some(train),
-            val,
-        };
-        self.run.record_epoch(metrics.epoch, &metrics)?;
-        self.save()?;
-        self.clocked = Instant::now();
-        report(&metrics, train.loss, settings.train.epochs);
-        Ok(())
+    fn save_best(&self, val: Option<&Scores>) -> Result<()> {
+        let mut state = json!(self.identity);
+        state["val"] = json!(val);
+        let tensors = self.trainer.networks.weights()?;
+        Checkpoint { tensors, state }.write(&self.run.best()).context(UNSAVED)
     }
 }
 
-fn report(Metrics { epoch, seconds, skipped_steps, val, .. }: &Metrics, loss: f64, epochs: usize) {
-    let [q_a, qa_r, q_ar] = [val.q_a, val.qa_r, val.q_ar].map(|share| 100.0 * share);
-    let skipped = match skipped_steps {
-        0 => String::new(),
-        steps => format!(", {steps} steps skipped for a gradient that was not finite"),
-    };
-    eprintln!(
-        "epoch {epoch}/{epochs}: loss {loss:.3}, val Q→A {q_a:.1}, QA→R {qa_r:.1}, Q→AR {q_ar:.1}, {seconds:.1} s{skipped}"
-    );
+fn steps_per_epoch(train: &DataLoader, settings: &Settings) -> usize {
+    train.examples.split().records().len().div_ceil(settings.train.batch)
 }

@@ -1,15 +1,21 @@
-//! Fitting the micro-batches into a device's memory.
+//! Fitting the model and its micro-batches into a device's memory.
 
-use anyhow::{Context, Result};
-use burn::module::AutodiffModule;
+use anyhow::{Context, Result, bail};
+use burn::module::{AutodiffModule, ModuleVisitor, Param};
+use burn::prelude::*;
 use burn::tensor::backend::AutodiffBackend;
-use vcr_models::Backbone;
+use indicatif::DecimalBytes;
+use vcr_data::batch::Batch;
+use vcr_models::{Backbone, with_fixed_weights};
 
-use super::{Learner, Pace};
+use super::parameters::Flat;
+use super::replicas::Phase;
+use super::update::Trainer;
 use crate::Settings;
-use crate::backend::faults::is_out_of_memory;
-use crate::backend::{card, is_cpu};
-use crate::inference::Questions;
+use crate::backend::faults::{self, is_out_of_memory};
+use crate::backend::{Host, card, is_cpu};
+use crate::inputs::DataLoader;
+use crate::run::{Hyperparameters, Networks};
 
 /// The share of free memory that a pass may plan with. The rest is for the backward pass's own
 /// tensors, and for the pool, whose pages each serve one range of sizes.
@@ -17,60 +23,127 @@ const USABLE: f64 = 0.6;
 /// A gradient, its sum over the passes, and two moments.
 const BYTES_PER_PARAMETER: f64 = 16.0;
 const QUESTIONS_MEASURED: usize = 4;
+/// Beyond this many parameters, a CPU is slow.
+const FULL_SIZE: u64 = 5_000_000;
 
-impl<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>> Learner<B, M> {
-    /// Sizes the micro-batches for a GPU, by the memory that a few questions' forward pass holds.
-    pub fn fit_micro_batches(&mut self, train: &Questions, settings: &Settings) -> Result<()> {
-        if is_cpu::<B>() || !settings.fits_micro_batch() {
-            return Ok(());
+/// Notes the model's size, and refuses one that the host cannot hold. Burn makes weights only when
+/// they are first used, so this comes in time.
+pub fn check_model_size<B: Backend, M: Module<B>>(
+    networks: &Networks<M>,
+    settings: &Settings,
+) -> Result<()> {
+    struct Counter(u64);
+    impl<B: Backend> ModuleVisitor<B> for Counter {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<B, D>>) {
+            self.0 += param.lazy_shape().num_elements() as u64;
         }
-        let sample = train.grouping.sample(QUESTIONS_MEASURED);
-        let held = match self.bytes_held_by(train.host_batch(&sample)?) {
-            Err(error) if is_out_of_memory(&error) => return self.recover(),
-            held => held?,
-        };
-        let free =
-            self.devices().iter().filter_map(|device| Some(card::memory(device)?.available)).min();
-        let Some((held, free)) = held.zip(free) else { return Ok(()) };
-        // An adversarial pass holds the clean one's graph beside its own.
-        let graphs = if settings.adversarial.steps > 0 { 2.0 } else { 1.0 };
-        let per_token = graphs * held as f64 / train.grouping.tokens(&sample) as f64;
-        let room = USABLE * free as f64 - BYTES_PER_PARAMETER * self.parameter_count() as f64;
-        let tokens = train.grouping.fit((room / per_token) as usize);
-        eprintln!(
-            "micro-batches of up to {tokens} tokens fit the {:.1} GiB that are free; `train.micro_tokens` overrides that",
-            free as f64 / f64::from(1 << 30)
+    }
+    let mut counter = Counter(0);
+    networks.list.visit(&mut counter);
+    let (parameters, millions) = (counter.0, counter.0 as f64 / 1e6);
+    note!("model: {millions:.2} M parameters");
+    if !is_cpu::<B>() {
+        return Ok(());
+    }
+    // Each weight with its gradient and two moments, unless it is not trained.
+    let is_all_trained = settings.train.epochs > 0 && !networks.has_frozen();
+    let needed = parameters * if is_all_trained { 16 } else { 4 };
+    if let Some(limit) = crate::process::memory_limit().filter(|&limit| needed > limit) {
+        bail!(
+            "a model of {millions:.0} M parameters needs {} of memory or more, and this process can have {}; lower `model.width` or the other sizes in `[model]`",
+            DecimalBytes(needed),
+            DecimalBytes(limit)
         );
-        Ok(())
     }
+    if parameters > FULL_SIZE && !crate::backend::HAS_GPU {
+        note!(
+            "note: this build computes on the CPU only, which is slow for a model of this size. \
+             For a GPU, build with `--features cuda` (NVIDIA) or `--features wgpu` (any)."
+        );
+    }
+    Ok(())
+}
 
-    /// If memory is going to run out, let it be now and not after hours.
-    pub fn try_largest_micro_batch(
-        &mut self,
-        train: &Questions,
-        settings: &Settings,
-    ) -> Result<()> {
-        let pace = Pace { lambda: settings.align.lambda, ..Pace::default() };
-        loop {
-            let longest = train.grouping.worst_case(settings.train.batch, self.devices().len());
-            let advice =
-                if is_cpu::<B>() { "; if memory runs out, lower `train.micro_tokens`" } else { "" };
-            eprintln!("trying the largest micro-batch, {} questions{advice}", longest.len());
-            match self.rehearse(train.host_batch(&longest)?, pace) {
-                Err(error) if is_out_of_memory(&error) => self.shrink(train, &[longest], error)?,
-                outcome => return outcome,
-            }
+/// Sizes the micro-batches for a GPU, by the memory that a few questions' forward pass holds.
+pub fn fit_micro_batches<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>>(
+    trainer: &mut Trainer<B, M>,
+    train: &DataLoader,
+    settings: &Settings,
+) -> Result<()> {
+    if is_cpu::<B>() || !settings.fits_micro_batch() {
+        return Ok(());
+    }
+    let sample = train.planner.sample(QUESTIONS_MEASURED);
+    let held = match bytes_held(trainer, train.host_batch(&sample)?, settings) {
+        Err(error) if is_out_of_memory(&error) => return trainer.replicas.recover(),
+        held => held?,
+    };
+    let devices = trainer.replicas.devices.iter();
+    let free = devices.filter_map(|device| Some(card::memory(device)?.available)).min();
+    let Some((held, free)) = held.zip(free) else { return Ok(()) };
+    // An adversarial pass holds the clean one's graph beside its own.
+    let graphs = if settings.adversarial.steps > 0 { 2.0 } else { 1.0 };
+    let per_token = graphs * held as f64 / train.planner.tokens(&sample) as f64;
+    let room =
+        USABLE * free as f64 - BYTES_PER_PARAMETER * trainer.networks.list.num_params() as f64;
+    let tokens = train.planner.fit((room / per_token) as usize);
+    note!(
+        "micro-batches of up to {tokens} tokens fit the {:.1} GiB that are free; `train.micro_tokens` overrides that",
+        free as f64 / f64::from(1 << 30)
+    );
+    Ok(())
+}
+
+/// The bytes that a forward pass keeps on a GPU for its backward pass.
+fn bytes_held<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>>(
+    trainer: &mut Trainer<B, M>,
+    batch: Batch<Host>,
+    settings: &Settings,
+) -> Result<Option<u64>> {
+    let (device, statistics) = (trainer.device(), Flat::statistics(&trainer.networks.list));
+    let forward = || {
+        let batch = batch.clone().into_backend(device);
+        let predictions = settings.train.precision.during(|| trainer.networks.forward(&batch));
+        drop(batch);
+        (predictions, card::memory(device).map(|memory| memory.in_use))
+    };
+    // The first pass also makes what all passes share, such as the weights in bf16.
+    let passes = || Phase::Forward.during(|| with_fixed_weights(|| [forward(), forward()]));
+    let held = faults::checked::<B, _>(device, || {
+        let [(_, once), (_, twice)] = passes();
+        Ok(twice.zip(once).map(|(twice, once)| twice.saturating_sub(once)))
+    });
+    trainer.undo(&statistics);
+    held.inspect(|_| trainer.replicas.release())
+}
+
+/// If memory is going to run out, let it be now and not after hours.
+pub fn try_largest_micro_batch<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>>(
+    trainer: &mut Trainer<B, M>,
+    train: &DataLoader,
+    settings: &Settings,
+) -> Result<()> {
+    let step = Hyperparameters { lambda: settings.align.lambda, ..Default::default() };
+    let advice =
+        if is_cpu::<B>() { "; if memory runs out, lower `train.micro_tokens`" } else { "" };
+    loop {
+        let longest =
+            train.planner.worst_case(settings.train.batch, trainer.replicas.devices.len());
+        note!("trying the largest micro-batch, {} questions{advice}", longest.len());
+        match trainer.dry_run(train.host_batch(&longest)?, step) {
+            Err(error) if is_out_of_memory(&error) => shrink(trainer, train, &[longest], error)?,
+            outcome => return outcome,
         }
     }
+}
 
-    /// Makes ready to try again, after the micro-batches `failed` have run out of memory.
-    pub fn shrink(
-        &self,
-        train: &Questions,
-        failed: &[Vec<usize>],
-        error: anyhow::Error,
-    ) -> Result<()> {
-        train.grouping.shrink(failed, error)?;
-        self.recover().context("cannot go on with smaller micro-batches")
-    }
+/// Makes ready to try again, after the micro-batches `failed` have run out of memory.
+pub fn shrink<B: AutodiffBackend, M>(
+    trainer: &Trainer<B, M>,
+    train: &DataLoader,
+    failed: &[Vec<usize>],
+    error: anyhow::Error,
+) -> Result<()> {
+    train.planner.shrink(failed, error)?;
+    trainer.replicas.recover().context("cannot go on with smaller micro-batches")
 }

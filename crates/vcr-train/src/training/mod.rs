@@ -1,44 +1,39 @@
-//! Joint training of both tasks.
+//! Joint training of both tasks. This file checks and prepares a run, `epochs` is its loop, and
+//! `update` is one step of that loop.
 
 mod adversary;
 mod epochs;
-mod initial;
-mod learner;
-mod ledger;
-mod link;
 mod memory;
 mod objective;
 mod optimizer;
 mod parameters;
-mod phases;
 mod replicas;
-mod saving;
-mod state;
+mod start;
+#[doc(hidden)]
+pub mod stepper;
 mod update;
-#[cfg(feature = "gpu")]
-mod update_gpu;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use align_losses::Similarity;
-use anyhow::{Result, ensure};
-use burn::module::{AutodiffModule, Module};
+use anyhow::{Context, Result, ensure};
+use burn::module::AutodiffModule;
 use burn::tensor::backend::AutodiffBackend;
-use vcr_data::Part;
 use vcr_data::batch::InputShape;
 use vcr_data::files::Fingerprint;
-use vcr_models::Backbone;
+use vcr_data::{Part, Vocabulary};
+use vcr_models::{Backbone, Needs};
 
 use crate::backend::faults::{self, checked};
-use crate::features::{CheckedSplit, Encoders, Features, text_encoding, vocabulary};
-use crate::inference::Questions;
-use crate::networks::Networks;
-use crate::run::{Claim, Inputs, LATEST, check_claim};
+use crate::inputs::{
+    CheckedSplit, DataLoader, Encoders, Features, Skip, Sources, data_fingerprint, text_encoding,
+};
+use crate::run::{Inputs, Networks, RunLock, State};
 use crate::{Run, Settings};
-use epochs::Trainer;
-use initial::Initial;
-pub(crate) use learner::{Learner, Pace};
-pub(crate) use objective::Objective;
+use epochs::Epochs;
+use objective::Objective;
+pub(crate) use start::Start;
+use update::Trainer;
 
 /// A training run that is about to start. It prepares any missing features first.
 pub struct Training<B: AutodiffBackend> {
@@ -50,6 +45,8 @@ pub struct Training<B: AutodiffBackend> {
     similarity: Option<Box<dyn Similarity<B>>>,
     /// The first holds the networks and the optimiser.
     devices: Vec<B::Device>,
+    /// Of other runs, whose revisions of hub models a new run takes too.
+    pub(crate) pinned: Sources,
 }
 
 impl<B: AutodiffBackend> Training<B> {
@@ -68,6 +65,7 @@ impl<B: AutodiffBackend> Training<B> {
             resume: false,
             similarity: None,
             devices: vec![device.clone()],
+            pinned: Sources::default(),
         }
     }
 
@@ -94,9 +92,9 @@ impl<B: AutodiffBackend> Training<B> {
 
     /// Trains the backbone that the settings describe.
     pub fn run(self) -> Result<Run> {
-        let initial = Initial::new(&self.settings, self.resume && self.out.join(LATEST).exists());
-        let device = self.devices[0].clone();
-        checked::<B, _>(&device, || self.train(false, |shape| initial.build::<B>(shape, &device)))
+        let (needs, device) = (self.settings.model.needs(), self.devices[0].clone());
+        let build = |shape: &InputShape, start: &Start| start.build::<B>(shape, &device);
+        checked::<B, _>(&device, || self.train(false, &needs, build))
     }
 
     /// Trains a backbone of your own, which `build` makes, in place of `[model]`.
@@ -104,34 +102,66 @@ impl<B: AutodiffBackend> Training<B> {
     where
         M: Backbone<B> + AutodiffModule<B, InnerModule: Backbone<B::InnerBackend>>,
     {
-        checked::<B, _>(&self.devices[0].clone(), || self.train(true, build))
+        let needs = self.settings.undeclared_needs();
+        self.run_declared(needs, |shape, _| build(shape))
+    }
+
+    /// The same for a backbone that says what it needs, such as an input of its own. `build` also
+    /// gets the folder of its [frozen weights](Needs::with_frozen), if it has any.
+    pub fn run_declared<M>(
+        self,
+        needs: Needs,
+        build: impl Fn(&InputShape, &Path) -> Result<M>,
+    ) -> Result<Run>
+    where
+        M: Backbone<B> + AutodiffModule<B, InnerModule: Backbone<B::InnerBackend>>,
+    {
+        let build = |shape: &InputShape, start: &Start| build(shape, start.sources.frozen_folder());
+        checked::<B, _>(&self.devices[0].clone(), || self.train(true, &needs, build))
     }
 
     fn train<M>(
         self,
         custom_backbone: bool,
-        build: impl Fn(&InputShape) -> Result<M>,
+        needs: &Needs,
+        build: impl Fn(&InputShape, &Start) -> Result<M>,
     ) -> Result<Run>
     where
         M: Backbone<B> + AutodiffModule<B, InnerModule: Backbone<B::InnerBackend>>,
     {
-        let Self { data, out, features, settings, resume, similarity, devices } = self;
+        let Self { data, out, features, settings, resume, similarity, devices, pinned } = self;
         let device = &devices[0];
-        settings.validate()?;
+        let cannot_resume = || format!("cannot resume {}", out.display());
+
+        // Check the settings, the folder and the data.
+        settings.validate_for(needs)?;
         for device in &devices {
             crate::backend::check_device::<B>(settings.train.precision, device)?;
         }
         let settings = settings.with_absolute_paths()?;
-        check_claim(&out, &settings, resume)?;
-
-        let read =
-            |name| CheckedSplit::read_labelled(&data, name, &features, settings.train.skip_invalid);
-        // A checkpoint that is only scored needs no training split.
-        let (train, val) =
-            ((settings.train.epochs > 0).then(|| read("train")).transpose()?, read("val")?);
+        note!("preset: {}", settings.preset);
+        let (lock, earlier) = RunLock::existing(&out, &settings, resume)?;
+        if let Some(earlier) = &earlier {
+            earlier.state()?.check_is_within(&settings).with_context(cannot_resume)?;
+        }
+        let skip = Skip::new(settings.train.skip_invalid, &settings, needs);
+        let read = |name| CheckedSplit::read_labelled(&data, name, &features, skip);
+        // Weights that are only scored need no training split.
+        let train = if settings.train.epochs > 0 { Some(read("train")?) } else { None };
+        let val = read("val")?;
         let first = train.as_ref().unwrap_or(&val);
-        let text = text_encoding(&settings, vocabulary(&settings, &first.split)?);
-        let encoders = Encoders::<B::InnerBackend>::load(&settings, device)?;
+
+        // Find the other inputs, and compare all of them with the run's record.
+        let start = match &earlier {
+            Some(earlier) => Start::resumed(earlier, &settings, needs)?,
+            None => Start::new(&settings, needs, custom_backbone, &pinned)?,
+        };
+        let vocabulary = match &start.tokenizer {
+            Some(file) => Vocabulary::read(file)?,
+            None => Vocabulary::learn(&first.split),
+        };
+        let text = text_encoding(&settings, needs, vocabulary);
+        let encoders = Encoders::<B::InnerBackend>::load(&start.sources, &settings, needs, device)?;
         let stores = Features::new(&features, &encoders, &settings);
         let shape = stores.shape(first, &text)?;
         ensure!(
@@ -141,52 +171,54 @@ impl<B: AutodiffBackend> Training<B> {
         let inputs = Inputs {
             data: std::path::absolute(&data)?,
             features: std::path::absolute(&features)?,
-            train_fingerprint: stores.fingerprint(first)?,
-            val_fingerprint: stores.fingerprint(&val)?,
-            encoders: encoders.ids.clone(),
+            train_fingerprint: data_fingerprint(first, &features, &settings)?,
+            val_fingerprint: data_fingerprint(&val, &features, &settings)?,
+            sources: start.sources.clone(),
             shape,
             custom_backbone,
             custom_similarity: similarity.is_some(),
         };
+        inputs.to_json()?;
+        if let Some(earlier) = &earlier {
+            earlier.inputs.check_same(&inputs).with_context(cannot_resume)?;
+        }
 
-        // The networks come before the features, so that a wrong size is reported at once.
+        // Build the networks and load any checkpoint, which can still fail at once.
         B::seed(device, derived_seed(settings.train.seed, "weights", 0));
-        let networks = Networks::build(settings.train.share_networks, || build(&shape))?;
-        describe(networks.0.num_params());
+        let mut networks = Networks::build(&settings, needs, || build(&shape, &start))?;
+        memory::check_model_size(&networks, &settings)?;
+        start.load_run(&mut networks)?;
         let objective = Objective::new(&settings.align, similarity);
-        let learner = Learner::new(networks, objective, &settings, &devices)?;
-
-        stores.fill(&train.iter().chain([&val]).collect::<Vec<_>>(), Part::WHOLE)?;
-        let questions = |split| {
-            anyhow::Ok(Questions::new::<B>(stores.examples(split, text.clone())?, &settings))
+        let mut trainer = Trainer::new(networks, objective, &settings, &devices)?;
+        let state = match &earlier {
+            Some(earlier) => {
+                checked::<B, _>(device, || epochs::restore(&mut trainer, earlier, &settings))?
+            }
+            None => State::default(),
         };
-        let (train, val) = (train.map(questions).transpose()?, questions(val)?);
+
+        // Only now compute the features, and then write the run.
+        stores.fill(&train.iter().chain([&val]).collect::<Vec<_>>(), Part::WHOLE)?;
+        let loader = |split| {
+            anyhow::Ok(DataLoader::new::<B>(stores.examples(split, text.clone())?, &settings))
+        };
+        let (train, val) = (train.map(loader).transpose()?, loader(val)?);
         drop(encoders);
         checked::<B, _>(device, || Ok(()))?;
         faults::release::<B>(device);
 
-        let claim = Claim::take(&out, settings, inputs, text.vocabulary(), resume)?;
-        let trainer = Trainer::new(&claim.run, learner);
+        let lock = lock.map_or_else(|| RunLock::new(&out), Ok)?;
+        let run = Run::create(&lock, settings.clone(), inputs, text.vocabulary())?;
+        let epochs = Epochs::new(&run, trainer, state)?;
         match train {
-            Some(train) => trainer.fit(&train, &val)?,
-            None => trainer.keep_untrained(&val)?,
+            Some(train) => epochs.train(&train, &val)?,
+            None => epochs.keep_untrained(&val)?,
         }
-        Ok(claim.run)
+        Ok(run)
     }
 }
 
 /// A separate stream of randomness for each use, so that resuming needs no generator's state.
 fn derived_seed(seed: u64, purpose: &str, index: usize) -> u64 {
     Fingerprint::default().add_number(seed).add(purpose).add_number(index as u64).number()
-}
-
-fn describe(parameters: usize) {
-    const FULL_SIZE: usize = 5_000_000;
-    eprintln!("model: {:.2} M parameters", parameters as f64 / 1e6);
-    if parameters > FULL_SIZE && !crate::backend::HAS_GPU {
-        eprintln!(
-            "note: this build computes on the CPU only, which is slow for a model of this size. \
-             For a GPU, build with `--features cuda` (NVIDIA) or `--features wgpu` (any)."
-        );
-    }
 }

@@ -22,30 +22,8 @@ pub struct Losses<B: Backend> {
     pub total: Tensor<B, 1>,
     /// What it holds beside the two tasks' losses.
     pub others: Vec<Tensor<B, 1>>,
-    /// The terms of a [`Tally`], without gradient.
+    /// The terms of [`MeanLosses`](crate::run::MeanLosses), without gradient.
     pub terms: Tensor<B, 1>,
-}
-
-/// Means over the questions of an epoch.
-#[derive(Clone, Copy, Debug, serde::Serialize)]
-pub struct Tally {
-    pub loss: f64,
-    pub answer_loss: f64,
-    pub rationale_loss: f64,
-    /// Before λ; 0 without alignment.
-    pub align_loss: f64,
-    pub q_a: f64,
-    pub qa_r: f64,
-}
-
-impl Tally {
-    pub const TERMS: usize = 6;
-
-    /// `terms` is a mean of what [`Objective::forward`] returns.
-    pub fn new(terms: [f64; Self::TERMS]) -> Self {
-        let [loss, answer_loss, rationale_loss, align_loss, q_a, qa_r] = terms;
-        Self { loss, answer_loss, rationale_loss, align_loss, q_a, qa_r }
-    }
 }
 
 impl<B: Backend> Objective<B> {

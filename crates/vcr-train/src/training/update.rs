@@ -1,286 +1,176 @@
-//! The optimiser's two operations: the norm of all gradients, and one parameter's update.
+//! One update, from batches on the host to new weights.
 
+use anyhow::{Result, anyhow};
+use burn::module::AutodiffModule;
+use burn::optim::{GradientsAccumulator, GradientsParams};
 use burn::prelude::*;
-use burn::tensor::DType;
-#[cfg(feature = "gpu")]
-use burn_cubecl::{CubeRuntime, tensor::CubeTensor};
-use fused_ops::math::sum_pairs;
-use fused_ops::{Kernel, Layout, Matrix, Operation, Outputs, Target, in_parallel};
+use burn::tensor::backend::AutodiffBackend;
+use vcr_data::batch::Batch;
+use vcr_models::{Backbone, Precision, with_fixed_weights};
 
-use crate::settings::{OptimizerKind, OptimizerSettings};
+use super::objective::Objective;
+use super::optimizer::Optimizer;
+use super::parameters::Flat;
+use super::replicas::{Phase, ReplicaGradients, Replicas};
+use super::{adversary, derived_seed};
+use crate::Settings;
+use crate::backend::{Host, faults};
+use crate::run::{Hyperparameters, MeanLosses, Networks, StepOutcome};
+use crate::settings::AdversarialSettings;
 
-/// Values per task on the CPU. It is fixed, so that sums do not depend on the number of threads.
-const CHUNK: usize = 1 << 16;
-
-/// The norm of all `rows` together, `[1, 1]`.
-pub fn norm<B: Backend>(rows: Vec<Tensor<B, 2>>) -> Tensor<B, 2> {
-    if let Some(kernel) = Kernel::find(&Norm).filter(|_| rows[0].dtype() == DType::F32) {
-        return kernel.run(Norm, rows).remove(0);
-    }
-    let squares = rows.into_iter().map(|row| row.square().sum_dim(1));
-    Tensor::cat(squares.collect(), 1).sum_dim(1).sqrt()
+pub struct Trainer<B: AutodiffBackend, M> {
+    pub networks: Networks<M>,
+    pub optimizer: Optimizer<B>,
+    pub replicas: Replicas<B>,
+    objective: Objective<B>,
+    precision: Precision,
+    adversarial: AdversarialSettings,
 }
 
-struct Norm;
-
-impl Operation for Norm {
-    fn has_gradient(&self) -> bool {
-        false
-    }
-
-    fn runs_on(&self, target: Target) -> bool {
-        target == Target::Cpu || cfg!(feature = "gpu")
-    }
-
-    fn outputs(&self, _: &[Layout]) -> Vec<Layout> {
-        vec![([1, 1].into(), DType::F32)]
-    }
-
-    fn cpu(self, inputs: Vec<Matrix>) -> Outputs<Matrix> {
-        let squares = in_parallel(
-            inputs.iter().flat_map(|input| input.values().chunks(CHUNK)).collect(),
-            #[inline(always)]
-            |chunk| f64::from(sum_pairs(chunk, chunk, |x, _| x * x)),
-        );
-        let total = squares.iter().sum::<f64>() as f32;
-        Outputs::constant(vec![Matrix::new(vec![total.sqrt()], 1)])
-    }
-
-    #[cfg(feature = "gpu")]
-    fn gpu<R: CubeRuntime>(self, inputs: Vec<CubeTensor<R>>) -> Outputs<CubeTensor<R>> {
-        Outputs::constant(vec![super::update_gpu::norm(&inputs)])
-    }
+/// One micro-batch on its device, with all that gives its loss.
+pub struct MicroBatch<'a, B: AutodiffBackend, M> {
+    pub networks: &'a Networks<M>,
+    pub objective: &'a Objective<B>,
+    pub batch: Batch<B>,
+    pub precision: Precision,
+    pub lambda: f64,
+    /// Its share of the update's questions.
+    pub weight: f64,
 }
 
-/// One step of Adam, AdamW or SGD. If the norm is not finite, nothing changes.
-///
-/// ```text
-/// g = gradient × min(1, clip_norm / norm) + decay × x
-/// m = β₁ m + (1 − β₁) g      v = β₂ v + (1 − β₂) g²      x = keep × x − rate × m / (√v + ε)
-/// m = β₁ m + g                                           x = x − rate × m              for SGD
-/// ```
-#[derive(Clone, Copy)]
-pub struct Update {
-    pub is_adam: bool,
-    /// 0 for no clipping.
-    pub clip_norm: f32,
-    pub decay: f32,
-    pub keep: f32,
-    pub beta1: f32,
-    pub beta2: f32,
-    /// These two hold Adam's corrections of the moments' bias.
-    pub rate: f32,
-    pub epsilon: f32,
-}
-
-impl Update {
-    /// `time` counts this parameter's updates, from 1.
-    pub fn new(settings: &OptimizerSettings, rate: f64, time: usize, is_matrix: bool) -> Self {
-        let &OptimizerSettings { kind, beta1, beta2, epsilon, weight_decay, clip_norm, .. } =
-            settings;
-        let (beta1, beta2, is_adam) = (beta1 as f32, beta2 as f32, kind != OptimizerKind::Sgd);
-        let (decay, keep) = match kind {
-            OptimizerKind::AdamW if is_matrix => (0.0, 1.0 - rate * weight_decay),
-            OptimizerKind::AdamW => (0.0, 1.0),
-            OptimizerKind::Adam | OptimizerKind::Sgd => (weight_decay, 1.0),
-        };
-        let [first, second] = [beta1, beta2].map(|beta| 1.0 - beta.powi(time as i32));
-        Self {
-            is_adam,
-            clip_norm: clip_norm as f32,
-            decay: decay as f32,
-            keep: keep as f32,
-            beta1,
-            beta2,
-            rate: if is_adam { rate as f32 * second.sqrt() / first } else { rate as f32 },
-            epsilon: epsilon as f32 * second.sqrt(),
-        }
+impl<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>> Trainer<B, M> {
+    /// The networks are on the first of `devices`.
+    pub fn new(
+        networks: Networks<M>,
+        objective: Objective<B>,
+        settings: &Settings,
+        devices: &[B::Device],
+    ) -> Result<Self> {
+        Ok(Self {
+            optimizer: Optimizer::new(&settings.optimizer, networks.names()),
+            networks,
+            objective,
+            replicas: Replicas::new(devices)?,
+            precision: settings.train.precision,
+            adversarial: settings.adversarial.clone(),
+        })
     }
 
-    /// The new values and moments, each one row. A kernel overwrites those that nothing else holds.
-    pub fn apply<B: Backend>(
-        self,
-        [values, first, second]: [Tensor<B, 2>; 3],
-        gradient: Tensor<B, 2>,
-        norm: Tensor<B, 2>,
-    ) -> [Tensor<B, 2>; 3] {
-        if let Some(kernel) = Kernel::find(&self).filter(|_| values.dtype() == DType::F32) {
-            let outputs = kernel.run(self, vec![values, first, second, gradient, norm]);
-            return outputs.try_into().expect("an update has three outputs");
-        }
-        let is_skipped = norm.clone().is_finite().bool_not().expand(values.shape());
-        let unless_skipped = |new: Tensor<B, 2>, old| new.mask_where(is_skipped.clone(), old);
-        let mut gradient = gradient;
-        if self.clip_norm > 0.0 {
-            gradient = gradient * (norm.clamp_min(self.clip_norm).recip() * self.clip_norm);
-        }
-        gradient = gradient + values.clone() * self.decay;
-        if !self.is_adam {
-            let velocity = first.clone() * self.beta1 + gradient;
-            let moved = values.clone() - velocity.clone() * self.rate;
-            return [unless_skipped(moved, values), unless_skipped(velocity, first), second];
-        }
-        let mean = first.clone() * self.beta1 + gradient.clone() * (1.0 - self.beta1);
-        let square = second.clone() * self.beta2 + gradient.square() * (1.0 - self.beta2);
-        let moved = values.clone() * self.keep
-            - mean.clone() * self.rate / (square.clone().sqrt() + self.epsilon);
-        [unless_skipped(moved, values), unless_skipped(mean, first), unless_skipped(square, second)]
+    pub fn device(&self) -> &B::Device {
+        self.replicas.main()
     }
 
-    #[inline(always)]
-    fn update_chunk(self, [values, first, second]: [&mut [f32]; 3], gradient: &[f32], scale: f32) {
-        let Self { decay, keep, beta1, beta2, rate, epsilon, .. } = self;
-        let rows = values.iter_mut().zip(first).zip(gradient);
-        if !self.is_adam {
-            for ((x, m), g) in rows {
-                *m = *m * beta1 + (g * scale + *x * decay);
-                *x -= *m * rate;
+    /// If this runs out of memory, or the gradient is not finite, nothing has changed.
+    pub fn update(
+        &mut self,
+        micro_batches: Vec<Batch<Host>>,
+        step: Hyperparameters,
+    ) -> Result<StepOutcome> {
+        let statistics = Flat::statistics(&self.networks.list);
+        let (gradients, outcome) = match self.gradients(micro_batches, step) {
+            Ok((gradients, outcome)) if outcome.gradient_norm.is_finite() => (gradients, outcome),
+            failed => {
+                self.undo(&statistics);
+                return failed.map(|(_, outcome)| outcome);
             }
-            return;
-        }
-        for (((x, m), g), v) in rows.zip(second) {
-            let g = g * scale + *x * decay;
-            *m = *m * beta1 + g * (1.0 - beta1);
-            *v = *v * beta2 + g * g * (1.0 - beta2);
-            *x = *x * keep - *m * rate / (v.sqrt() + epsilon);
-        }
-    }
-}
-
-impl Operation for Update {
-    fn has_gradient(&self) -> bool {
-        false
-    }
-
-    fn runs_on(&self, target: Target) -> bool {
-        Norm.runs_on(target)
-    }
-
-    fn outputs(&self, inputs: &[Layout]) -> Vec<Layout> {
-        inputs[..3].to_vec()
-    }
-
-    fn cpu(self, mut inputs: Vec<Matrix>) -> Outputs<Matrix> {
-        let [values, first, second, gradient, norm] = &mut inputs[..] else {
-            unreachable!("an update has five inputs")
         };
-        let norm = norm.values()[0];
-        if norm.is_finite() {
-            let limit = self.clip_norm;
-            let scale = if limit > 0.0 { norm.max(limit).recip() * limit } else { 1.0 };
-            let mut seconds = second.values_mut().chunks_mut(CHUNK);
-            let chunks =
-                values.values_mut().chunks_mut(CHUNK).zip(first.values_mut().chunks_mut(CHUNK));
-            // SGD's second moment is a single 0.
-            let chunks = chunks.map(|(x, m)| [x, m, seconds.next().unwrap_or_default()]);
-            in_parallel(
-                chunks.zip(gradient.values().chunks(CHUNK)).collect(),
-                #[inline(always)]
-                |(chunk, gradient)| self.update_chunk(chunk, gradient, scale),
-            );
-        }
-        inputs.truncate(3);
-        Outputs::constant(inputs)
+        let applied = faults::checked::<B, _>(&self.device().clone(), || {
+            let networks = std::mem::take(&mut self.networks.list);
+            self.networks.list =
+                self.optimizer.step(networks, gradients, outcome.gradient_norm, step.learning_rate);
+            Ok(outcome)
+        });
+        // No longer a fault, which the caller would answer by trying again.
+        applied.map_err(|error| anyhow!("cannot update the weights: {error}"))
     }
 
-    #[cfg(feature = "gpu")]
-    fn gpu<R: CubeRuntime>(self, inputs: Vec<CubeTensor<R>>) -> Outputs<CubeTensor<R>> {
-        Outputs::constant(super::update_gpu::update(self, inputs))
-    }
-}
+    /// The gradient of the mean loss over all questions. This takes all the memory of an update.
+    fn gradients(
+        &mut self,
+        micro_batches: Vec<Batch<Host>>,
+        step: Hyperparameters,
+    ) -> Result<(Flat<B>, StepOutcome)> {
+        let Self { networks, optimizer, replicas, objective, precision, adversarial } = self;
+        let (objective, precision, adversarial) = (&*objective, *precision, &*adversarial);
+        let size = |batch: &Batch<Host>| batch.answers.dims()[0] as f64;
+        let questions: f64 = micro_batches.iter().map(size).sum();
 
-#[cfg(test)]
-mod tests {
-    use burn::optim::decay::WeightDecayConfig;
-    use burn::optim::{AdamConfig, AdamWConfig, SimpleOptimizer};
-    use burn::tensor::Tolerance;
-    use burn_flex::Flex;
-
-    use super::*;
-
-    const RATE: f64 = 0.1;
-
-    fn row<B: Backend>(length: usize, salt: usize) -> Tensor<B, 2> {
-        let values: Vec<_> =
-            (0..length).map(|at| ((at * at + salt) as f64 * 0.7).sin() as f32).collect();
-        Tensor::from_data(TensorData::new(values, [1, length]), &Default::default())
-    }
-
-    /// The values and moments after two steps and one that is skipped, and then the norms.
-    fn stepped<B: Backend>(settings: &OptimizerSettings, length: usize) -> Vec<TensorData> {
-        let values = row::<B>(length, 0);
-        let (mut state, mut norms) =
-            ([values.clone(), values.zeros_like(), values.zeros_like()], Vec::new());
-        for time in 1..=3 {
-            let gradient = row(length, time);
-            let other = if time < 3 {
-                row(5, 9)
-            } else {
-                Tensor::from_floats([[f32::NAN]], &values.device())
-            };
-            let norm = norm(vec![gradient.clone(), other]);
-            state = Update::new(settings, RATE, time, true).apply(state, gradient, norm.clone());
-            norms.extend((time < 3).then_some(norm));
-        }
-        assert_eq!(
-            values.into_data(),
-            row::<B>(length, 0).into_data(),
-            "a shared input was overwritten"
-        );
-        state.into_iter().chain(norms).map(Tensor::into_data).collect()
-    }
-
-    fn equals_the_plain_form<B: Backend>() {
-        for kind in [OptimizerKind::Adam, OptimizerKind::AdamW, OptimizerKind::Sgd] {
-            for (length, clip_norm) in [(7, 0.0), (768 * 768, 1.0)] {
-                let settings = OptimizerSettings {
-                    kind,
-                    clip_norm,
-                    weight_decay: 0.1,
-                    epsilon: 1e-2,
-                    ..Default::default()
+        // Each device takes some of the micro-batches, and accumulates their gradients.
+        let accumulate = |networks: &Networks<M>,
+                          micro_batches: Vec<(usize, Batch<Host>)>,
+                          device: &B::Device| {
+            let mut accumulator = GradientsAccumulator::new();
+            let mut add = |gradients| accumulator.accumulate(&networks.list, gradients);
+            let mut sums = Tensor::zeros([MeanLosses::TERMS], device);
+            for (index, batch) in micro_batches {
+                let seed = derived_seed(step.dropout_seed, "micro-batch", index);
+                // The layers' kernels draw their masks on the host.
+                Host::seed(&Default::default(), seed);
+                B::seed(device, seed);
+                let (weight, batch) = (size(&batch) / questions, batch.into_backend(device));
+                let micro_batch = MicroBatch {
+                    networks,
+                    objective,
+                    batch,
+                    precision,
+                    lambda: step.lambda,
+                    weight,
                 };
-                let expected = fused_ops::plain(|| stepped::<Flex>(&settings, length));
-                for (found, expected) in stepped::<B>(&settings, length).iter().zip(&expected) {
-                    found.assert_approx_eq::<f32>(expected, Tolerance::rel_abs(1e-4, 1e-6));
-                }
+                let terms = if adversarial.steps == 0 {
+                    forward_and_backward(&micro_batch, &mut add)?
+                } else {
+                    adversary::forward_and_backward(&micro_batch, adversarial, &mut add)?
+                };
+                sums = sums + terms.inner() * weight;
             }
-        }
+            Ok(ReplicaGradients {
+                gradients: Flat::gradients(&networks.list, accumulator.grads()),
+                terms: sums,
+            })
+        };
+
+        faults::checked::<B, _>(replicas.main(), || {
+            let numbered = micro_batches.into_iter().enumerate().collect();
+            let ReplicaGradients { gradients, terms } =
+                replicas.sum(networks, numbered, |networks, shard, device| {
+                    with_fixed_weights(|| accumulate(networks, shard, device))
+                })?;
+            let norm = optimizer.prepare(&gradients).squeeze_dim(0);
+            let values: Vec<f64> =
+                Tensor::cat(vec![norm, terms], 0).try_into_data()?.iter().collect();
+            Ok((
+                gradients,
+                StepOutcome { gradient_norm: values[0], terms: values[1..].try_into()? },
+            ))
+        })
     }
 
-    #[test]
-    fn the_cpu_kernels_equal_the_plain_form() {
-        equals_the_plain_form::<Flex>();
+    /// Takes the memory of an update, and changes nothing.
+    pub fn dry_run(&mut self, micro_batch: Batch<Host>, step: Hyperparameters) -> Result<()> {
+        let statistics = Flat::statistics(&self.networks.list);
+        let outcome = self.gradients(vec![micro_batch], step).map(drop);
+        self.undo(&statistics);
+        outcome
     }
 
-    #[test]
-    #[cfg(feature = "wgpu")]
-    fn wgpu_kernels_equal_the_plain_form() {
-        equals_the_plain_form::<crate::backend::Wgpu>();
+    /// A forward pass moves batch norm's statistics, even if no update follows.
+    pub fn undo(&mut self, statistics: &Flat<B>) {
+        statistics.put_into(self.networks.list.clone());
+        self.optimizer.drop_unused();
     }
+}
 
-    #[test]
-    fn equals_burns_adam_and_adamw() {
-        fn by(optimizer: impl SimpleOptimizer<Flex>) -> TensorData {
-            let (values, state) = optimizer.step(RATE, row(7, 0), row(7, 1), None);
-            optimizer.step(RATE, values, row(7, 2), state).0.into_data()
-        }
-        let adam = AdamConfig::new()
-            .with_epsilon(1e-2)
-            .with_weight_decay(Some(WeightDecayConfig::new(0.1)));
-        let adamw = AdamWConfig::new().with_epsilon(1e-2).with_weight_decay(0.1);
-        for (kind, expected) in
-            [(OptimizerKind::Adam, by(adam.build())), (OptimizerKind::AdamW, by(adamw.build()))]
-        {
-            let settings = OptimizerSettings {
-                kind,
-                clip_norm: 0.0,
-                weight_decay: 0.1,
-                epsilon: 1e-2,
-                ..Default::default()
-            };
-            stepped::<Flex>(&settings, 7)[0]
-                .assert_approx_eq::<f32>(&expected, Tolerance::absolute(1e-6));
-        }
-    }
+/// Hands `add` the gradient, and returns the terms of [`MeanLosses`].
+fn forward_and_backward<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>>(
+    MicroBatch { networks, objective, batch, precision, lambda, weight }: &MicroBatch<B, M>,
+    add: impl FnOnce(GradientsParams),
+) -> Result<Tensor<B, 1>> {
+    let (loss, terms) = Phase::Forward.during(|| {
+        let predictions = precision.during(|| networks.forward(batch));
+        let losses = objective.forward(predictions, batch, *lambda)?;
+        anyhow::Ok((losses.total * *weight, losses.terms))
+    })?;
+    let gradients = Phase::Backward.during(|| loss.backward());
+    add(GradientsParams::from_grads(gradients, &networks.list));
+    Ok(terms)
 }

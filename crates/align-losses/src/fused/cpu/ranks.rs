@@ -49,9 +49,10 @@ impl<S: Simd> Ranks<S> {
 
     #[inline(always)]
     pub fn forward(&mut self, list: &List<S>) {
-        match self.keys_are_powers {
-            true => sum_pairs(list, Powers, [&self.keys], [&mut self.values]),
-            false => sum_pairs(list, Scores(self.alpha), [&self.keys], [&mut self.values]),
+        if self.keys_are_powers {
+            sum_pairs(list, Powers, [&self.keys], [&mut self.values])
+        } else {
+            sum_pairs(list, Scores(self.alpha), [&self.keys], [&mut self.values])
         }
         // An item's pair with itself has already added the other half.
         for block in list.blocks() {
@@ -62,9 +63,10 @@ impl<S: Simd> Ranks<S> {
     /// `g_i = α Σ_j σ′(α (s_j − s_i)) (u_j − u_i)`, where `u` is the ranks' gradient.
     #[inline(always)]
     pub fn backward(&self, list: &List<S>, upstream: &Column<S>, gradient: &mut Column<S>) {
-        match self.keys_are_powers {
-            true => sum_pairs(list, Powers, [&self.keys, upstream], [gradient]),
-            false => sum_pairs(list, Scores(self.alpha), [&self.keys, upstream], [gradient]),
+        if self.keys_are_powers {
+            sum_pairs(list, Powers, [&self.keys, upstream], [gradient])
+        } else {
+            sum_pairs(list, Scores(self.alpha), [&self.keys, upstream], [gradient])
         }
         for block in list.blocks() {
             gradient.set(block, gradient.at(block) * self.alpha);

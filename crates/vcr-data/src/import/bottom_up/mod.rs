@@ -70,11 +70,12 @@ fn read(location: &Location, image: &Annotation) -> Result<Regions> {
 
 /// Pixel boxes only mean something in an image of the size that they were found in.
 fn check_size(size: [f32; 2], image: &Annotation, place: &Place) -> Result<()> {
-    match size == image.size {
-        true => Ok(()),
-        false => Err(place.of_other_data(format!(
+    if size == image.size {
+        Ok(())
+    } else {
+        Err(place.of_other_data(format!(
             "is for an image of {} × {}, but {} is {} × {}",
             size[0], size[1], image.record.img_fn, image.size[0], image.size[1]
-        ))),
+        )))
     }
 }

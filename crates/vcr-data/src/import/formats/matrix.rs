@@ -126,9 +126,10 @@ impl Matrix {
         }
         let mut halves = vec![f16::ZERO; self.values.len()];
         halves.convert_from_f32_slice(&self.values);
-        match halves.iter().fold(true, |finite, value| finite & value.is_finite()) {
-            true => Ok(halves),
-            false => Err(place.damaged("a feature is NaN or too large for f16")),
+        if halves.iter().fold(true, |finite, value| finite & value.is_finite()) {
+            Ok(halves)
+        } else {
+            Err(place.damaged("a feature is NaN or too large for f16"))
         }
     }
 }

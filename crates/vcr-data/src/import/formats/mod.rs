@@ -96,8 +96,9 @@ pub fn read_value(reader: impl Read) -> Result<Vec<u8>, Fault> {
 }
 
 pub fn check_value_size(bytes: usize) -> Result<(), Fault> {
-    match bytes <= MAX_VALUE_BYTES {
-        true => Ok(()),
-        false => Err(format!("a value is larger than {} MB", MAX_VALUE_BYTES >> 20).into()),
+    if bytes <= MAX_VALUE_BYTES {
+        Ok(())
+    } else {
+        Err(format!("a value is larger than {} MB", MAX_VALUE_BYTES >> 20).into())
     }
 }

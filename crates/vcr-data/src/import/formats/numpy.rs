@@ -27,9 +27,10 @@ pub struct PackedArray<'a> {
 
 impl<'a> Arrays<'a> {
     pub fn open(bytes: &'a [u8]) -> Result<Self, Fault> {
-        Ok(match bytes.starts_with(b"PK") {
-            true => Self::Archive(ZipArchive::new(Cursor::new(bytes))?),
-            false => Self::Packed(rmp_serde::from_slice(bytes)?),
+        Ok(if bytes.starts_with(b"PK") {
+            Self::Archive(ZipArchive::new(Cursor::new(bytes))?)
+        } else {
+            Self::Packed(rmp_serde::from_slice(bytes)?)
         })
     }
 

@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::path::Path;
 
+use crate::dataset::record::parse_json;
 use crate::files::Fingerprint;
 use crate::import::formats::{Arrays, Fault, Lmdb, Place, add_ends};
 use crate::import::regions::Regions;
-use crate::record::parse_json;
 use crate::{Error, Result};
 
 /// UNITER takes an image's first n detections, where n is the number above this confidence…

@@ -67,9 +67,12 @@ impl Filter {
         let mut output = shortcut.unwrap_or_else(|| Matrix::zeros(pixels, self.bias.len()));
         Arch::new().dispatch(
             #[inline(always)]
-            || match self.is_winograd {
-                true => self.by_tiles(input, grid, output.values_mut(), floor),
-                false => self.by_patches(input, grid, output.values_mut(), floor),
+            || {
+                if self.is_winograd {
+                    self.by_tiles(input, grid, output.values_mut(), floor)
+                } else {
+                    self.by_patches(input, grid, output.values_mut(), floor)
+                }
             },
         );
         output

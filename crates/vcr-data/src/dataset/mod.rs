@@ -1,0 +1,9 @@
+//! A dataset folder: its splits, their records, and the images with their boxes.
+
+pub mod images;
+pub mod metadata;
+pub mod outlines;
+mod plain_text;
+pub mod record;
+pub mod sentence;
+pub mod split;

@@ -1,0 +1,229 @@
+//! One `.jsonl` file of a dataset folder.
+
+mod digest;
+mod lines;
+
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use lines::Lines;
+use rayon::prelude::*;
+
+use crate::scenes::Scenes;
+use crate::{Error, Labels, Problem, Record, Result};
+
+/// The splits that a dataset folder may hold.
+pub const SPLITS: [&str; 3] = ["train", "val", "test"];
+/// Lines that are parsed side by side. With the limit on a line, this bounds the memory in use.
+const LINES_AT_ONCE: usize = 128;
+/// A file with this many problems before its first question is some other kind of file.
+const HOPELESS_PROBLEMS: usize = 10_000;
+
+/// The valid records of one split, in file order.
+#[derive(Debug)]
+pub struct Split {
+    name: String,
+    folder: PathBuf,
+    records: Vec<Record>,
+    /// For each distinct image, the first record that shows it.
+    first_records: Vec<usize>,
+    /// For each record, its index among the distinct images.
+    images: Vec<usize>,
+    left_out: usize,
+    text_fingerprint: OnceLock<String>,
+}
+
+impl Split {
+    /// The names of the splits that `folder` holds; an error if there is none.
+    pub fn names_in(folder: &Path) -> Result<Vec<&'static str>> {
+        let names: Vec<_> =
+            SPLITS.into_iter().filter(|name| file_of(folder, name).exists()).collect();
+        if names.is_empty() {
+            refuse_parquet(folder)?;
+            let remedy = "found no train.jsonl, val.jsonl or test.jsonl here; name the folder that holds them";
+            return Err(Problem::new(folder, remedy).into());
+        }
+        Ok(names)
+    }
+
+    /// Reads `<folder>/<name>.jsonl`, and refuses it if any record is wrong.
+    pub fn read(folder: &Path, name: &str) -> Result<Self> {
+        let (split, problems) = Self::read_leniently(folder, name)?;
+        Error::unless_empty(problems)?;
+        Ok(split)
+    }
+
+    /// Reads the valid records, and lists the problems of the others. A problem with the file as
+    /// a whole, such as having no valid record, is an error.
+    pub fn read_leniently(folder: &Path, name: &str) -> Result<(Self, Vec<Problem>)> {
+        let path = file_of(folder, name);
+        if !path.exists() {
+            refuse_parquet(folder)?;
+        }
+        let (mut lines, mut lines_by_id) = (Lines::open(&path)?, HashMap::new());
+        let (mut records, mut problems, mut left_out) = (Vec::new(), Vec::new(), 0);
+        while !records.is_empty() || problems.len() < HOPELESS_PROBLEMS {
+            let some = lines.by_ref().take(LINES_AT_ONCE).collect::<Result<Vec<_>>>()?;
+            if some.is_empty() {
+                break;
+            }
+            for record in some.par_iter().map(|line| line.parse(&path)).collect::<Vec<_>>() {
+                match record.and_then(|record| claim_id(record, &mut lines_by_id, &path)) {
+                    Ok(record) => records.push(record),
+                    Err(faults) => {
+                        problems.extend(faults);
+                        left_out += 1;
+                    }
+                }
+            }
+        }
+        if records.is_empty() {
+            Error::unless_empty(problems)?;
+            return Err(Problem::new(&path, "holds no questions").into());
+        }
+        Ok((Self::new(name.into(), folder.into(), records, left_out), problems))
+    }
+
+    /// The split as if its file lacked these questions: the others and their images are numbered
+    /// afresh. It may end up empty.
+    pub fn without(self, questions: &[usize]) -> Self {
+        let (unwanted, before) = (HashSet::<_>::from_iter(questions), self.records.len());
+        let records: Vec<_> = (self.records.into_iter().enumerate())
+            .filter_map(|(question, record)| (!unwanted.contains(&question)).then_some(record))
+            .collect();
+        let left_out = self.left_out + before - records.len();
+        Self::new(self.name, self.folder, records, left_out)
+    }
+
+    /// How many lines [`read_leniently`](Self::read_leniently) and [`without`](Self::without)
+    /// have left out.
+    pub fn left_out(&self) -> usize {
+        self.left_out
+    }
+
+    fn new(name: String, folder: PathBuf, records: Vec<Record>, left_out: usize) -> Self {
+        let mut first_records = Vec::new();
+        let mut indices = HashMap::new();
+        let images = (records.iter().enumerate())
+            .map(|(index, record)| {
+                *indices.entry((&record.img_fn, &record.metadata_fn)).or_insert_with(|| {
+                    first_records.push(index);
+                    first_records.len() - 1
+                })
+            })
+            .collect();
+        let text_fingerprint = OnceLock::new();
+        Self { name, folder, records, first_records, images, left_out, text_fingerprint }
+    }
+
+    /// Whether the split is generated scenes, judged by its first valid record.
+    pub fn is_generated(folder: &Path, name: &str) -> bool {
+        let path = file_of(folder, name);
+        let lines = Lines::open(&path).into_iter().flatten().map_while(Result::ok);
+        let first = lines.take(HOPELESS_PROBLEMS).find_map(|line| line.parse(&path).ok());
+        first.is_some_and(|record| Scenes::has_made(&record))
+    }
+
+    /// `train`, `val` or `test`.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The `.jsonl` file.
+    pub fn path(&self) -> PathBuf {
+        file_of(&self.folder, &self.name)
+    }
+
+    /// The questions.
+    pub fn records(&self) -> &[Record] {
+        &self.records
+    }
+
+    /// The number of distinct images.
+    pub fn image_count(&self) -> usize {
+        self.first_records.len()
+    }
+
+    /// Which of the distinct images, in order of first use, a question shows.
+    pub fn image_of(&self, question: usize) -> usize {
+        self.images[question]
+    }
+
+    /// The first question that shows one of the distinct images.
+    pub fn first_record_of(&self, image: usize) -> &Record {
+        &self.records[self.first_records[image]]
+    }
+
+    pub(crate) fn image_file(&self, name: &str) -> PathBuf {
+        self.folder.join("vcr1images").join(name)
+    }
+
+    /// Every question's labels, or an error that names the first without any.
+    pub fn labels(&self) -> Result<Vec<Labels>> {
+        (0..self.records.len()).map(|question| self.labels_of(question)).collect()
+    }
+
+    pub(crate) fn labels_of(&self, question: usize) -> Result<Labels> {
+        let record = &self.records[question];
+        record.labels.ok_or_else(|| {
+            let message =
+                "is missing, and training and scoring need labels; `predict` works without them";
+            Problem::new(&self.path(), message).on_line(record.line).in_field("answer_label").into()
+        })
+    }
+
+    /// What is legal but makes a score misleading.
+    pub fn warnings(&self) -> Vec<String> {
+        let copies =
+            self.records.iter().filter(|r| r.rationale_choices == r.answer_choices).count();
+        let warning = format!(
+            "{}: in {copies} of {} questions the rationales are copies of the answers, so QA→R and Q→AR mean nothing there",
+            self.path().display(),
+            self.records.len()
+        );
+        (copies > 0).then_some(warning).into_iter().collect()
+    }
+}
+
+fn file_of(folder: &Path, name: &str) -> PathBuf {
+    folder.join(format!("{name}.jsonl"))
+}
+
+/// VCR's release on the hub keeps its parquet files one or two folders down.
+fn refuse_parquet(folder: &Path) -> Result<()> {
+    fn has_parquet(folder: &Path, depth: usize) -> bool {
+        // A folder of images has far more entries, and no need to be searched.
+        let mut paths =
+            folder.read_dir().into_iter().flatten().flatten().take(50).map(|e| e.path());
+        paths.any(|path| {
+            path.extension().is_some_and(|end| end == "parquet")
+                || (depth > 0 && has_parquet(&path, depth - 1))
+        })
+    }
+    if has_parquet(folder, 2) {
+        let remedy = "holds parquet files; export them to .jsonl files and vcr1images/ with the script in the scripts/ folder of the hub's dataset Rowan/vcr";
+        return Err(Problem::new(folder, remedy).into());
+    }
+    Ok(())
+}
+
+/// Refuses a record whose id an earlier one has.
+fn claim_id(
+    record: Record,
+    lines_by_id: &mut HashMap<String, usize>,
+    path: &Path,
+) -> Result<Record, Vec<Problem>> {
+    match lines_by_id.entry(record.annot_id.clone()) {
+        Entry::Vacant(entry) => {
+            entry.insert(record.line);
+            Ok(record)
+        }
+        Entry::Occupied(earlier) => {
+            let (id, line) = (earlier.key(), earlier.get());
+            let message = format!("{id:?} is also on line {line}; give each question its own");
+            Err(vec![Problem::new(path, message).on_line(record.line).in_field("annot_id")])
+        }
+    }
+}

@@ -1,0 +1,4 @@
+//! From a record's sentences to words, and from words to token ids.
+
+pub mod vocabulary;
+pub mod words;

@@ -1,0 +1,168 @@
+//! The built-in backbones. Nothing outside a backbone's folder asks which one it is.
+
+pub mod r2c;
+pub mod tab_vcr;
+pub mod uniter;
+pub mod vanilla;
+pub mod vl_bert;
+
+use std::path::{Path, PathBuf};
+
+use burn::prelude::*;
+use vcr_data::batch::{InputShape, TaskInput};
+
+use crate::{Backbone, Error, Loaded, Needs, Prediction, Result};
+
+/// Finds the folder of the BERT that a checkpoint's missing parts come from, if there is one.
+type FindBert<'a> = &'a dyn Fn() -> Result<Option<PathBuf>>;
+
+/// What a backbone's settings have beside `validate` and `init`.
+trait BuiltIn {
+    fn needs(&self) -> Needs;
+
+    fn load_bert<B: Backend>(
+        &self,
+        folder: &Path,
+        _: &InputShape,
+        _: &B::Device,
+    ) -> Result<Model<B>> {
+        Err(Error::file(folder, "only a transformer can start from a BERT"))
+    }
+
+    fn load_checkpoint<B: Backend>(
+        &self,
+        file: &Path,
+        _: FindBert,
+        _: &InputShape,
+        _: &B::Device,
+    ) -> Result<(Model<B>, Loaded)> {
+        Err(Error::file(file, "only a transformer can start from a checkpoint"))
+    }
+}
+
+/// Makes [`ModelConfig`] and [`Model`] of a line per backbone.
+macro_rules! backbones {
+    ($($(#[$doc:meta])* $module:ident::{$name:ident, $config:ident},)*) => {
+        /// The settings of a built-in backbone.
+        #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+        #[serde(tag = "kind", rename_all = "kebab-case")]
+        #[non_exhaustive]
+        pub enum ModelConfig {
+            $($(#[$doc])* $name($module::$config),)*
+        }
+
+        impl ModelConfig {
+            /// Names the first setting that is out of range.
+            pub fn validate(&self) -> Result<()> {
+                match self {
+                    $(Self::$name(config) => config.validate(),)*
+                }
+            }
+
+            /// Builds the backbone with random weights.
+            pub fn init<B: Backend>(&self, shape: &InputShape, device: &B::Device) -> Result<Model<B>> {
+                match self {
+                    $(Self::$name(config) => config.init(shape, device).map(Model::$name),)*
+                }
+            }
+
+            /// What the backbone reads, and what it can do.
+            pub fn needs(&self) -> Needs {
+                match self {
+                    $(Self::$name(config) => config.needs(),)*
+                }
+            }
+
+            /// Builds a transformer whose text side is the BERT in `folder`.
+            pub fn init_from_bert<B: Backend>(
+                &self,
+                folder: &Path,
+                shape: &InputShape,
+                device: &B::Device,
+            ) -> Result<Model<B>> {
+                match self {
+                    $(Self::$name(config) => config.load_bert(folder, shape, device),)*
+                }
+            }
+
+            /// Like [`init_from_checkpoint`](Self::init_from_checkpoint). Where the original takes
+            /// from BERT what the file lacks, this calls `find_bert` for that BERT's folder.
+            pub fn init_from_checkpoint_and_bert<B: Backend>(
+                &self,
+                file: &Path,
+                find_bert: impl Fn() -> Result<Option<PathBuf>>,
+                shape: &InputShape,
+                device: &B::Device,
+            ) -> Result<(Model<B>, Loaded)> {
+                match self {
+                    $(Self::$name(config) => config.load_checkpoint(file, &find_bert, shape, device),)*
+                }
+            }
+        }
+
+        pub use module::Model;
+
+        // Burn's derive adds an undocumented record enum with variants as large as these.
+        #[allow(missing_docs, clippy::large_enum_variant)]
+        mod module {
+            use super::*;
+
+            /// Any built-in backbone.
+            #[derive(Module, Debug)]
+            #[non_exhaustive]
+            pub enum Model<B: Backend> {
+                $($(#[$doc])* $name($module::$name<B>),)*
+            }
+        }
+
+        impl<B: Backend> Backbone<B> for Model<B> {
+            fn forward(&self, input: &TaskInput<B>) -> Prediction<B> {
+                match self {
+                    $(Self::$name(model) => model.forward(input),)*
+                }
+            }
+
+            fn zero_shifts(&self, input: &TaskInput<B>) -> Vec<Tensor<B, 3>> {
+                match self {
+                    $(Self::$name(model) => model.zero_shifts(input),)*
+                }
+            }
+
+            fn forward_shifted(&self, input: &TaskInput<B>, shifts: &[Tensor<B, 3>]) -> Prediction<B> {
+                match self {
+                    $(Self::$name(model) => model.forward_shifted(input, shifts),)*
+                }
+            }
+        }
+    };
+}
+
+backbones! {
+    /// A BiLSTM with re-attention.
+    vanilla::{Vanilla, VanillaConfig},
+    /// UNITER, which is VILLA's network too.
+    uniter::{Uniter, UniterConfig},
+    /// VL-BERT.
+    vl_bert::{VlBert, VlBertConfig},
+    /// TAB-VCR, which has no attention.
+    tab_vcr::{TabVcr, TabVcrConfig},
+    /// R2C.
+    r2c::{R2c, R2cConfig},
+}
+
+impl ModelConfig {
+    /// Whether it reads word pieces, and can start from a BERT or a published checkpoint.
+    pub fn is_transformer(&self) -> bool {
+        self.needs().published.is_some()
+    }
+
+    /// Builds a transformer from a checkpoint of its original implementation.
+    pub fn init_from_checkpoint<B: Backend>(
+        &self,
+        file: &Path,
+        shape: &InputShape,
+        device: &B::Device,
+    ) -> Result<(Model<B>, Loaded)> {
+        self.init_from_checkpoint_and_bert(file, || Ok(None), shape, device)
+    }
+}

@@ -1,0 +1,95 @@
+//! What a backbone says about itself before it is built.
+
+use std::sync::Arc;
+
+use vcr_data::batch::Units;
+
+use crate::encoders::{ImageEncoder, RegionEncoder};
+use crate::layers::MAX_POSITIONS;
+
+/// What a backbone reads, and what it can do. Training checks the settings against this, and
+/// prepares the inputs that it names. The default takes any input that the settings describe.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Needs {
+    /// How its word pieces spell a tag.
+    pub units: Units,
+    /// Whether it tokenises each candidate's [`text`](vcr_data::batch::Candidate::text) itself.
+    pub reads_text: bool,
+    /// Whether it can read a frozen BERT's word features in place of token ids.
+    pub reads_word_features: bool,
+    /// The most word pieces that a candidate may have.
+    pub max_pieces: usize,
+    /// Whether it returns attention maps, without which it cannot be aligned.
+    pub has_maps: bool,
+    /// Whether it has [`zero_shifts`](crate::Backbone::zero_shifts), for adversarial training.
+    pub has_shifts: bool,
+    /// Present if it can start from a BERT, or from a checkpoint of its original implementation.
+    pub published: Option<Published>,
+    /// Takes the place of `objects.encoder`, under a name.
+    pub region_encoder: Option<(String, Arc<dyn RegionEncoder>)>,
+    /// Each fills its name in [`image_inputs`](vcr_data::batch::TaskInput::image_inputs).
+    pub image_inputs: Vec<(String, Arc<dyn ImageEncoder>)>,
+    /// The weights that it loads and never trains.
+    pub frozen: Option<Frozen>,
+}
+
+/// The region features that a backbone's published checkpoints were trained on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Published {
+    /// Its authors' own, which have to be imported.
+    ImportedFeatures,
+    /// Those of a CNN in the checkpoint itself.
+    OwnCnn,
+}
+
+/// Pretrained weights that training leaves alone. A checkpoint holds only their fingerprint.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Frozen {
+    /// A folder or a Hugging Face name.
+    pub model: String,
+    /// The files of it that the backbone reads.
+    pub files: Vec<String>,
+    /// The backbone's fields that hold them, such as `tower` or `layers.0`.
+    pub modules: Vec<String>,
+}
+
+impl Default for Needs {
+    fn default() -> Self {
+        Self {
+            units: Units::Pieces,
+            reads_text: false,
+            reads_word_features: true,
+            max_pieces: MAX_POSITIONS,
+            has_maps: true,
+            has_shifts: true,
+            published: None,
+            region_encoder: None,
+            image_inputs: Vec::new(),
+            frozen: None,
+        }
+    }
+}
+
+impl Needs {
+    /// Describes the regions with an encoder of your own. Its features are stored under `name` and
+    /// its files' fingerprint, so change the name when you change what it computes.
+    pub fn with_region_encoder(self, name: &str, encoder: impl RegionEncoder + 'static) -> Self {
+        Self { region_encoder: Some((name.into(), Arc::new(encoder))), ..self }
+    }
+
+    /// Adds an input that is computed once for each image, and stored in the same way.
+    pub fn with_image_input(mut self, name: &str, encoder: impl ImageEncoder + 'static) -> Self {
+        self.image_inputs.push((name.into(), Arc::new(encoder)));
+        self
+    }
+
+    /// Says that the backbone loads its fields `modules` from these `files` of `model`.
+    pub fn with_frozen(self, model: &str, files: &[&str], modules: &[&str]) -> Self {
+        let [files, modules] =
+            [files, modules].map(|names| names.iter().map(ToString::to_string).collect());
+        Self { frozen: Some(Frozen { model: model.into(), files, modules }), ..self }
+    }
+}

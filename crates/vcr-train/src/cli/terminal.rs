@@ -1,0 +1,92 @@
+//! Showing the library's events on standard error: a bar on a terminal, an occasional line in a log.
+
+use std::io::Write;
+use std::sync::{Mutex, PoisonError};
+
+use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressState, ProgressStyle};
+use vcr_data::files::printable;
+
+use crate::{Event, Subscription};
+
+const SECONDS_BETWEEN_LINES: u64 = 60;
+
+/// Shows events as the `vcr-train` command does, until the subscription is dropped.
+pub fn print_events() -> Subscription {
+    let terminal = Mutex::new(Terminal::default());
+    crate::subscribe(move |event| {
+        terminal.lock().unwrap_or_else(PoisonError::into_inner).show(event)
+    })
+}
+
+/// Keeps the lines of `text`, and escapes every other control character.
+pub fn printable_lines(text: &str) -> String {
+    text.split('\n').map(printable).collect::<Vec<_>>().join("\n")
+}
+
+/// A line that cannot be written is dropped: the work matters more than its log.
+pub fn print_line(text: &str) {
+    _ = std::io::stderr().write_all((printable_lines(text) + "\n").as_bytes());
+}
+
+#[derive(Default)]
+struct Terminal {
+    bar: Option<ProgressBar>,
+    /// How many lines a log has had of that bar.
+    lines: u64,
+}
+
+impl Terminal {
+    fn show(&mut self, event: Event) {
+        match event {
+            Event::Note(text) => self.print(text),
+            Event::Warning(text) => self.print(&format!("warning: {text}")),
+            Event::Progress { task, unit, done, total } => {
+                self.advance(task, unit, done as u64, total as u64)
+            }
+            Event::ProgressEnded => *self = Self::default(),
+            Event::Step { .. } => {}
+            Event::Epoch { epoch, epochs, loss, skipped_steps, seconds, val, .. } => {
+                let [q_a, qa_r, q_ar] = [val.q_a, val.qa_r, val.q_ar].map(|share| 100.0 * share);
+                let skipped = match skipped_steps {
+                    0 => String::new(),
+                    steps => format!(", {steps} steps skipped for a gradient that was not finite"),
+                };
+                self.print(&format!(
+                    "epoch {epoch}/{epochs}: loss {loss:.3}, val Q→A {q_a:.1}, QA→R {qa_r:.1}, Q→AR {q_ar:.1}, {seconds:.1} s{skipped}"
+                ));
+            }
+        }
+    }
+
+    fn print(&self, text: &str) {
+        match &self.bar {
+            Some(bar) => bar.suspend(|| print_line(text)),
+            None => print_line(text),
+        }
+    }
+
+    fn advance(&mut self, task: &str, unit: &str, done: u64, total: u64) {
+        let bar = self.bar.get_or_insert_with(|| {
+            let unit = unit.to_owned();
+            let style =
+                ProgressStyle::with_template("{prefix} {wide_bar} {pos}/{len}, {rate}, {eta} left")
+                    .expect("the template is well formed")
+                    .with_key(
+                        "rate",
+                        move |state: &ProgressState, out: &mut dyn std::fmt::Write| {
+                            _ = write!(out, "{:.1} {unit}/s", state.per_sec());
+                        },
+                    );
+            let bar = ProgressBar::new(total).with_style(style).with_prefix(printable(task));
+            bar.with_finish(ProgressFinish::AndClear)
+        });
+        // Threads may report out of order.
+        bar.set_position(done.max(bar.position()));
+        let due = bar.elapsed().as_secs() / SECONDS_BETWEEN_LINES;
+        if bar.is_hidden() && self.lines < due {
+            self.lines = due;
+            let (rate, left) = (bar.per_sec(), HumanDuration(bar.eta()));
+            print_line(&format!("{task}: {done}/{total}, {rate:.1} {unit}/s, {left} left"));
+        }
+    }
+}

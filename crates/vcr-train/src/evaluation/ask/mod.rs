@@ -1,0 +1,196 @@
+//! One question of the user's own.
+
+mod picture;
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow, bail, ensure};
+use burn::prelude::*;
+use vcr_data::batch::{Objects, Padding, TaskInput};
+use vcr_data::scenes::Scenes;
+use vcr_data::{AnnotatedImage, Record, Task, read_outlines};
+use vcr_models::Backbone;
+
+use crate::inputs::{rounded, word_rows};
+use crate::settings::{ObjectSettings, TextInput};
+use crate::{Trained, Verdict};
+
+const MOST_CHOICES: usize = 64;
+
+/// A question about an image, in plain text. `[0]` points at the first box.
+#[derive(Clone, Debug)]
+pub struct Question {
+    image: PathBuf,
+    boxes: Option<PathBuf>,
+    text: String,
+    answers: Vec<String>,
+    rationales: Vec<String>,
+}
+
+impl Question {
+    /// Takes two or more answers to choose from.
+    pub fn new(image: impl Into<PathBuf>, text: &str, answers: &[impl AsRef<str>]) -> Self {
+        Self {
+            image: image.into(),
+            boxes: None,
+            text: text.into(),
+            answers: owned(answers),
+            rationales: Vec::new(),
+        }
+    }
+
+    /// A VCR metadata file with the image's `boxes` and their `names`.
+    pub fn with_boxes(self, metadata: impl Into<PathBuf>) -> Self {
+        Self { boxes: Some(metadata.into()), ..self }
+    }
+
+    /// Two or more rationales, which are scored under the answer that the model picks.
+    pub fn with_rationales(self, rationales: &[impl AsRef<str>]) -> Self {
+        Self { rationales: owned(rationales), ..self }
+    }
+
+    fn read(&self) -> Result<(AnnotatedImage, Record)> {
+        let Self { image, boxes, text, answers, rationales } = self;
+        for (kind, count) in [("answers", answers.len()), ("rationales", rationales.len())] {
+            ensure!(
+                (2..=MOST_CHOICES).contains(&count) || (kind, count) == ("rationales", 0),
+                "give 2 to {MOST_CHOICES} {kind} to choose from, not {count}"
+            );
+        }
+        let (image, names) = AnnotatedImage::read(image, boxes.as_deref())?;
+        let hint = if boxes.is_none() { "; tags need the image's boxes, from --boxes" } else { "" };
+        let record = Record::from_text(names, text, answers, rationales)
+            .map_err(|fault| anyhow!("{fault}{}", if fault.contains("tag") { hint } else { "" }))?;
+        Ok((image, record))
+    }
+}
+
+fn owned(texts: &[impl AsRef<str>]) -> Vec<String> {
+    texts.iter().map(|text| text.as_ref().into()).collect()
+}
+
+/// What a model has made of a [`Question`].
+#[derive(Clone, Debug)]
+pub struct Reply {
+    /// The answers' probabilities and maps.
+    pub answers: Verdict,
+    /// The same for the rationales, if there were any.
+    pub rationales: Option<Verdict>,
+    question: Question,
+    image: AnnotatedImage,
+}
+
+impl Reply {
+    /// The most probable answer.
+    pub fn answer(&self) -> &str {
+        &self.question.answers[self.answers.pick()]
+    }
+
+    /// The most probable rationale for that answer.
+    pub fn rationale(&self) -> Option<&str> {
+        Some(&self.question.rationales[self.rationales.as_ref()?.pick()])
+    }
+}
+
+impl<B: Backend, M: Backbone<B>> Trained<B, M> {
+    /// Answers a question, computing its features on the spot.
+    pub fn ask(&self, question: &Question) -> Result<Reply> {
+        crate::backend::faults::checked::<B, _>(&self.device, || self.reply(question))
+    }
+
+    /// Warns where a question is unlike any that the run has learnt from.
+    fn warn_if_unfamiliar(&self, image: &AnnotatedImage, record: &Record) {
+        let encoder = self.encoders.regions.as_ref().map(|(input, _)| input.name.as_str());
+        if encoder == Some(ObjectSettings::PIXELS)
+            && !Scenes::could_have_drawn(image, &record.objects)
+        {
+            warning!(
+                "this run sees only the colours and edges of generated scenes, so its answer about any other picture means nothing; train a preset such as `vanilla` on photographs"
+            );
+        }
+        if record.objects.is_empty() {
+            warning!(
+                "there are no boxes, and this run has learnt to answer from boxes, so it may ignore the picture; give them with --boxes"
+            );
+        }
+        let vocabulary = self.text.vocabulary();
+        let phrasings = [Task::Answer, Task::Rationale(0)].map(|task| record.phrasings(task));
+        let unknown: BTreeSet<_> = (phrasings.iter().flatten())
+            .flat_map(|phrasing| phrasing.question.iter().chain(&phrasing.response))
+            .filter(|word| {
+                !word.is_person && vocabulary.pieces(word.text).contains(&vocabulary.unknown())
+            })
+            .map(|word| word.text)
+            .collect();
+        if !unknown.is_empty() {
+            let cause = if self.settings.text.input == TextInput::Learnt {
+                "were not in its training split"
+            } else {
+                "are not in its tokeniser"
+            };
+            warning!(
+                "these words are all the same to this run, since they {cause}: {}",
+                Vec::from_iter(unknown).join(", ")
+            );
+        }
+    }
+
+    fn reply(&self, question: &Question) -> Result<Reply> {
+        let (mut image, record) = question.read()?;
+        self.warn_if_unfamiliar(&image, &record);
+        let most = self.settings.objects.max_objects;
+        if record.objects.len() > most {
+            warning!("`objects.max_objects` leaves out all but the first {most} boxes");
+            image.regions.truncate(1 + most);
+        }
+        let is_imported = self.settings.text.imported().is_some();
+        let Some((id, encoder)) = self.encoders.regions.as_ref().filter(|_| !is_imported) else {
+            bail!("this run reads imported features, which cannot be computed for a new question");
+        };
+        if let Some(boxes) = question.boxes.as_ref().filter(|_| encoder.needs_outlines()) {
+            image.outlines = read_outlines(boxes, record.objects.len())?;
+        }
+        let images = std::slice::from_ref(&image);
+        let features = encoder.encode(images);
+        id.check_sizes(&features, [image.regions.len() * encoder.width()].into_iter())?;
+        let entry = encoder.entry(&image, &features[0]);
+        let mut own_inputs = Vec::new();
+        for (id, encoder) in &self.encoders.images {
+            let (mut features, [rows, width]) = (encoder.encode(images), encoder.dims());
+            id.check_sizes(&features, [rows * width].into_iter())?;
+            own_inputs.push((&id.name, rounded(features.remove(0)), width));
+        }
+        let objects = Objects::new(&[&entry], encoder.width(), Padding::Exact, &self.device)
+            .with_classes([&record.objects[..image.regions.len() - 1]]);
+
+        let judge = |task| -> Result<Verdict> {
+            let phrasings = record.phrasings(task);
+            let candidates: Vec<_> = phrasings
+                .iter()
+                .map(|phrasing| self.text.encode(phrasing, image.regions.len()))
+                .collect();
+            if candidates.iter().any(|candidate| candidate.is_cut) {
+                warning!("`text.max_pieces` cuts the text");
+            }
+            let mut input = TaskInput::new(objects.clone(), candidates, Padding::Exact);
+            if let Some((_, encoder)) = &self.encoders.words {
+                input = input.with_word_features(&word_rows(encoder, &phrasings), encoder.width());
+            }
+            for (name, entry, width) in &own_inputs {
+                input = input.with_image_input(name, &[entry], *width);
+            }
+            let prediction = self.networks.for_task(task).forward(&input);
+            Ok(Verdict::read_all(prediction, &input, [&record], task)?.remove(0))
+        };
+        let answers = judge(Task::Answer)?;
+        let rationales =
+            (!question.rationales.is_empty()).then(|| judge(Task::Rationale(answers.pick())));
+        Ok(Reply {
+            rationales: rationales.transpose()?,
+            answers,
+            question: question.clone(),
+            image,
+        })
+    }
+}

@@ -1,0 +1,86 @@
+//! Running networks over a split.
+
+use anyhow::Result;
+use burn::prelude::*;
+use vcr_data::batch::{Batch, TaskInput};
+use vcr_data::leaderboard::Row;
+use vcr_data::{CHOICES, Task};
+use vcr_models::Backbone;
+
+use crate::inputs::DataLoader;
+use crate::run::Networks;
+use crate::{Evaluation, Verdict};
+
+/// Networks without dropout, and the questions that they answer.
+pub struct Inference<'a, B: Backend, M> {
+    pub networks: &'a Networks<M>,
+    pub loader: &'a DataLoader,
+    pub device: &'a B::Device,
+}
+
+impl<B: Backend, M: Backbone<B>> Inference<'_, B, M> {
+    pub fn evaluate(&self) -> Result<Evaluation> {
+        self.evaluate_changed("evaluating", |input, _, _| Ok(input))
+    }
+
+    /// `change` gets each task's input with its questions, before the network does.
+    pub fn evaluate_changed(
+        &self,
+        doing: &str,
+        change: impl Fn(TaskInput<B>, &[usize], Task) -> Result<TaskInput<B>>,
+    ) -> Result<Evaluation> {
+        let verdicts =
+            self.judge_batches(doing, &self.loader.planner.inference_batches(), change)?;
+        Evaluation::new(self.loader.examples.split(), verdicts)
+    }
+
+    pub fn judge_batches(
+        &self,
+        doing: &str,
+        groups: &[Vec<usize>],
+        change: impl Fn(TaskInput<B>, &[usize], Task) -> Result<TaskInput<B>>,
+    ) -> Result<Vec<[Verdict; 2]>> {
+        let Self { loader, device, .. } = *self;
+        let load = |group: &[usize]| loader.host_batch(group);
+        loader.for_each_batch::<B, _, _>(doing, groups, device, load, |group, batch| {
+            let Batch { answers, rationales, .. } = batch.into_backend(device);
+            let judge = |input, task| self.judge(&change(input, group, task)?, group, task);
+            let answers = judge(answers, Task::Answer)?;
+            let rationales = judge(rationales, Task::Rationale(0))?;
+            Ok(answers.into_iter().zip(rationales).map(Into::into).collect())
+        })
+    }
+
+    /// Scores the rationales under each answer, and never reads a label.
+    pub fn predict(&self) -> Result<Vec<Row>> {
+        let (examples, groups) = (&self.loader.examples, self.loader.planner.inference_batches());
+        let predict = |questions: &[usize], ()| {
+            let objects = examples.objects(questions, self.device)?;
+            let mut rows = vec![[[0.0; CHOICES]; CHOICES + 1]; questions.len()];
+            let tasks = [Task::Answer].into_iter().chain((0..CHOICES).map(Task::Rationale));
+            for (column, task) in tasks.enumerate() {
+                let asked: Vec<_> = questions.iter().map(|&question| (question, task)).collect();
+                let input = examples.task_input(&asked, objects.clone())?;
+                for (row, verdict) in rows.iter_mut().zip(self.judge(&input, questions, task)?) {
+                    row[column].copy_from_slice(&verdict.probabilities);
+                }
+            }
+            let ids =
+                questions.iter().map(|&question| &examples.split().records()[question].annot_id);
+            Ok(ids.zip(rows).map(|(id, row)| Row::new(id, row)).collect())
+        };
+        self.loader.for_each_batch::<B, _, _>(
+            "predicting",
+            &groups,
+            self.device,
+            |_| Ok(()),
+            predict,
+        )
+    }
+
+    fn judge(&self, input: &TaskInput<B>, questions: &[usize], task: Task) -> Result<Vec<Verdict>> {
+        let records =
+            questions.iter().map(|&question| &self.loader.examples.split().records()[question]);
+        Verdict::read_all(self.networks.for_task(task).forward(input), input, records, task)
+    }
+}

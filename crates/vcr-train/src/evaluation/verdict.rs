@@ -1,0 +1,168 @@
+//! What a model has made of a question: a probability and an attention map for each choice.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use burn::prelude::*;
+use serde::{Deserialize, Serialize};
+use vcr_data::batch::TaskInput;
+use vcr_data::files::write_atomically;
+use vcr_data::{Record, Split, Task};
+use vcr_models::Prediction;
+
+use crate::Scores;
+
+/// One task of one question.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+#[doc(alias = "prediction")]
+pub struct Verdict {
+    /// Of each choice.
+    pub probabilities: Vec<f64>,
+    /// For each choice, its attention on the whole image and then on each annotated object.
+    pub maps: Option<Vec<Vec<f64>>>,
+}
+
+impl Verdict {
+    /// The first most probable choice.
+    pub fn pick(&self) -> usize {
+        top(&self.probabilities)
+    }
+
+    /// The attention of that choice.
+    pub fn picked_map(&self) -> Option<&[f64]> {
+        Some(&self.maps.as_ref()?[self.pick()])
+    }
+
+    /// Reads back one verdict for each of the records that `input` was made of.
+    pub(crate) fn read_all<'a, B: Backend>(
+        prediction: Prediction<B>,
+        input: &TaskInput<B>,
+        records: impl IntoIterator<Item = &'a Record>,
+        task: Task,
+    ) -> Result<Vec<Self>> {
+        let scores: Vec<f64> = prediction.scores.try_into_data()?.iter().collect();
+        let maps: Option<Vec<f64>> =
+            prediction.maps.map(|maps| maps.mean_dim(2).into_data().iter().collect());
+        let objects = input.objects.mask.dims()[1];
+        let verdict = |(index, record): (usize, &Record)| {
+            // Rounding differs from row to row, and must not decide between identical choices.
+            let choices = record.choices(task);
+            let rows = choices.iter().map(|choice| {
+                index * choices.len() + choices.iter().take_while(|&other| other != choice).count()
+            });
+            let logits: Vec<_> = rows.clone().map(|row| scores[row]).collect();
+            ensure!(
+                logits.iter().all(|logit| logit.is_finite()),
+                "the model's score for {:?} (line {}) is NaN or infinite; its weights have diverged, so train with a lower `optimizer.learning_rate`",
+                record.annot_id,
+                record.line
+            );
+            let maps = maps.as_ref().map(|maps| {
+                rows.map(|row| maps[row * objects..][..input.objects.counts[index]].to_vec())
+                    .collect()
+            });
+            Ok(Self { probabilities: softmax(&logits), maps })
+        };
+        records.into_iter().enumerate().map(verdict).collect()
+    }
+}
+
+/// A run's scores on a labelled split, with what they were computed from.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Evaluation {
+    /// The scores.
+    pub scores: Scores,
+    /// Each question, in the split's order.
+    pub questions: Vec<Judged>,
+}
+
+/// One question: a line of `eval --dump`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+#[doc(alias = "prediction")]
+pub struct Judged {
+    /// Its name in the split.
+    pub annot_id: String,
+    /// The correct answer.
+    pub answer_label: usize,
+    /// The correct rationale.
+    pub rationale_label: usize,
+    /// The annotated object that it is about, where the data names it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub evidence_object: Option<usize>,
+    /// Q→A.
+    pub answers: Verdict,
+    /// QA→R, given the correct answer.
+    pub rationales: Verdict,
+}
+
+impl Judged {
+    /// Whether the answer is right, and whether the rationale is.
+    pub fn hits(&self) -> [bool; 2] {
+        [self.answers.pick() == self.answer_label, self.rationales.pick() == self.rationale_label]
+    }
+}
+
+impl Evaluation {
+    /// `verdicts` holds Q→A and QA→R for each of the split's questions.
+    pub(crate) fn new(split: &Split, verdicts: Vec<[Verdict; 2]>) -> Result<Self> {
+        let questions: Vec<_> = (split.records().iter().zip(split.labels()?).zip(verdicts))
+            .map(|((record, labels), [answers, rationales])| Judged {
+                annot_id: record.annot_id.clone(),
+                answer_label: labels.answer,
+                rationale_label: labels.rationale,
+                evidence_object: record.evidence,
+                answers,
+                rationales,
+            })
+            .collect();
+        Ok(Self { scores: Scores::new(&questions), questions })
+    }
+
+    /// Writes one JSON object per question.
+    pub fn write(&self, path: &Path) -> Result<()> {
+        Ok(write_atomically(path, |file| {
+            self.questions.iter().try_for_each(|question| {
+                serde_json::to_writer(&mut *file, question)?;
+                writeln!(file)
+            })
+        })?)
+    }
+
+    /// Reads back what [`write`](Self::write) made of `split`.
+    pub(crate) fn read(path: &Path, split: &Split) -> Result<Self> {
+        let read = || {
+            let lines = std::fs::read_to_string(path)?;
+            let questions =
+                lines.lines().map(serde_json::from_str).collect::<Result<Vec<Judged>, _>>()?;
+            ensure!(questions.len() == split.records().len(), "questions are missing");
+            let verdicts: Vec<_> =
+                questions.into_iter().map(|q| [q.answers, q.rationales]).collect();
+            ensure!(verdicts.iter().flatten().all(is_whole), "choices are missing");
+            Self::new(split, verdicts)
+        };
+        read()
+            .with_context(|| format!("{} is damaged; delete it to have it rebuilt", path.display()))
+    }
+}
+
+fn is_whole(Verdict { probabilities, maps }: &Verdict) -> bool {
+    probabilities.len() == vcr_data::CHOICES
+        && maps
+            .iter()
+            .all(|maps| maps.len() == probabilities.len() && maps.iter().all(|map| !map.is_empty()))
+}
+
+/// The index of the first largest value.
+pub(crate) fn top(values: &[f64]) -> usize {
+    (0..values.len()).fold(0, |best, index| if values[index] > values[best] { index } else { best })
+}
+
+fn softmax(logits: &[f64]) -> Vec<f64> {
+    let largest = logits.iter().copied().fold(f64::MIN, f64::max);
+    let weights = logits.iter().map(|logit| (logit - largest).exp());
+    let total: f64 = weights.clone().sum();
+    weights.map(|weight| weight / total).collect()
+}

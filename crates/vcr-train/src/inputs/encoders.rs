@@ -1,0 +1,84 @@
+//! Loading the frozen encoders that have been found.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use burn::prelude::*;
+use vcr_data::batch::{TextEncoding, Units};
+use vcr_data::store::f16;
+use vcr_data::{Phrasing, Vocabulary};
+use vcr_models::Needs;
+use vcr_models::encoders::{
+    ImageEncoder, MaskedEncoder, PixelEncoder, RegionEncoder, ResNetEncoder, WordEncoder,
+};
+
+use super::{Input, Sources};
+use crate::Settings;
+use crate::settings::{ObjectSettings, Pooling, TextInput};
+
+/// Imported features have no encoder.
+pub struct Encoders<B: Backend> {
+    pub regions: Option<(Input, Arc<dyn RegionEncoder>)>,
+    pub words: Option<(Input, Arc<WordEncoder<B>>)>,
+    pub images: Vec<(Input, Arc<dyn ImageEncoder>)>,
+    pub device: B::Device,
+}
+
+impl<B: Backend> Encoders<B> {
+    pub fn load(
+        sources: &Sources,
+        settings: &Settings,
+        needs: &Needs,
+        device: &B::Device,
+    ) -> Result<Self> {
+        let (Settings { objects, text, .. }, inputs) = (settings, &sources.encoders);
+        let path = &inputs[0].path;
+        let regions: Option<Arc<dyn RegionEncoder>> = match (&needs.region_encoder, objects.pooling)
+        {
+            (Some((_, own)), _) => Some(own.clone()),
+            _ if objects.imported().is_some() => None,
+            _ if objects.encoder == ObjectSettings::PIXELS => Some(Arc::new(PixelEncoder)),
+            _ if path.is_file() => {
+                Some(Arc::new(MaskedEncoder::<B>::load_checkpoint(path, device)?))
+            }
+            (_, Pooling::Box) => Some(Arc::new(ResNetEncoder::<B>::load(path, device)?)),
+            (_, Pooling::Mask) => Some(Arc::new(MaskedEncoder::<B>::load(path, device)?)),
+        };
+        let mut words = None;
+        if text.input == TextInput::Features && text.imported().is_none() {
+            let encoder = WordEncoder::load(&inputs[1].path, text.max_pieces, device)?;
+            words = Some((inputs[1].clone(), Arc::new(encoder)));
+        }
+        let own = inputs[inputs.len() - needs.image_inputs.len()..].iter().zip(&needs.image_inputs);
+        Ok(Self {
+            regions: regions.map(|encoder| (inputs[0].clone(), encoder)),
+            words,
+            images: own.map(|(input, (_, encoder))| (input.clone(), encoder.clone())).collect(),
+            device: device.clone(),
+        })
+    }
+}
+
+/// Each candidate's word features, rounded as a store holds them.
+pub fn word_rows<B: Backend>(encoder: &WordEncoder<B>, candidates: &[Phrasing]) -> Vec<Vec<f16>> {
+    encoder.encode(candidates).into_iter().map(rounded).collect()
+}
+
+pub fn rounded(values: Vec<f32>) -> Vec<f16> {
+    values.into_iter().map(f16::from_f32).collect()
+}
+
+pub fn text_encoding(
+    settings: &Settings,
+    needs: &Needs,
+    vocabulary: Vocabulary,
+) -> Arc<TextEncoding> {
+    let units = match settings.text.input {
+        TextInput::Features => Units::Words,
+        TextInput::Pieces => needs.units,
+        TextInput::Learnt => Units::Pieces,
+    };
+    Arc::new(
+        TextEncoding::new(vocabulary, units, settings.text.max_pieces).with_text(needs.reads_text),
+    )
+}

@@ -1,0 +1,167 @@
+//! From a split to its examples, by way of the features that are stored or still missing.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use burn::prelude::Backend;
+use vcr_data::batch::{Examples, InputShape, TextEncoding};
+use vcr_data::files::Fingerprint;
+use vcr_data::{Part, Split};
+
+use super::imported::Imported;
+use super::stores::{self, Recipe};
+use super::{CheckedSplit, Encoders, Skip, Sources, word_rows};
+use crate::Settings;
+use crate::backend::faults;
+
+/// Computes the frozen features of every split in `data`, under the folder `features`, and
+/// returns the stores. Finished work is verified and kept, so an interrupted call can be repeated.
+pub fn prepare<B: Backend>(
+    data: &Path,
+    features: &Path,
+    settings: &Settings,
+    device: &B::Device,
+) -> Result<Vec<PathBuf>> {
+    prepare_part::<B>(data, features, settings, Part::WHOLE, device)
+}
+
+/// Like [`prepare`], for one of several processes that share the folder `features`.
+pub fn prepare_part<B: Backend>(
+    data: &Path,
+    features: &Path,
+    settings: &Settings,
+    part: Part,
+    device: &B::Device,
+) -> Result<Vec<PathBuf>> {
+    settings.validate()?;
+    note!("preset: {}", settings.preset);
+    let needs = settings.model.needs();
+    let skip = Skip::new(settings.train.skip_invalid, settings, &needs);
+    let splits = (Split::names_in(data)?.into_iter())
+        .map(|name| CheckedSplit::read(data, name, features, skip))
+        .collect::<Result<Vec<_>>>()?;
+    let sources = Sources::default().find(settings, &needs)?;
+    let encoders = faults::checked::<B, _>(device, || {
+        Encoders::<B>::load(&sources, settings, &needs, device)
+    })?;
+    let (features, splits) =
+        (Features::new(features, &encoders, settings), Vec::from_iter(&splits));
+    let mut folders = Vec::new();
+    for recipe in features.recipes(&splits)? {
+        recipe.verify(part)?;
+        folders.push(recipe.folder);
+    }
+    features.fill(&splits, part)?;
+    for split in splits {
+        folders.extend(features.imported(split)?.verify(part)?);
+    }
+    Ok(folders)
+}
+
+/// A digest of the split and of any files that its features were imported from.
+pub fn data_fingerprint(
+    split: &CheckedSplit,
+    features: &Path,
+    settings: &Settings,
+) -> Result<String> {
+    let add = |digest: String, source| Fingerprint::default().add(digest).add(source).hex();
+    Ok(Imported::open(features, split, settings)?.sources().fold(split.fingerprint(), add))
+}
+
+/// A folder of stores, and the encoders that fill them.
+pub struct Features<'a, B: Backend> {
+    folder: &'a Path,
+    encoders: &'a Encoders<B>,
+    settings: &'a Settings,
+    under_every_answer: bool,
+}
+
+impl<'a, B: Backend> Features<'a, B> {
+    pub fn new(folder: &'a Path, encoders: &'a Encoders<B>, settings: &'a Settings) -> Self {
+        Self { folder, encoders, settings, under_every_answer: false }
+    }
+
+    /// Gives the rationales word features under each answer, and not just the correct one.
+    pub fn under_every_answer(self) -> Self {
+        Self { under_every_answer: true, ..self }
+    }
+
+    /// Computes what the splits lack.
+    pub fn fill(&self, splits: &[&CheckedSplit], part: Part) -> Result<()> {
+        let recipes = self.recipes(splits)?;
+        faults::checked::<B, _>(&self.encoders.device, || stores::fill(self.folder, &recipes, part))
+    }
+
+    fn recipes(&self, splits: &[&'a CheckedSplit]) -> Result<Vec<Recipe<'a>>> {
+        let mut recipes = Vec::new();
+        for split in splits {
+            recipes.extend(Recipe::regions(self.folder, split, self.encoders)?);
+            recipes.extend(self.words(split));
+            recipes.extend(
+                self.encoders.images.iter().map(|own| Recipe::images(self.folder, split, own)),
+            );
+        }
+        Ok(recipes)
+    }
+
+    /// The sizes of a split's batches, without computing any feature.
+    pub fn shape(&self, split: &CheckedSplit, text: &TextEncoding) -> Result<InputShape> {
+        let (imported, Encoders { regions, words, .. }) = (self.imported(split)?, self.encoders);
+        let stored = imported
+            .regions
+            .map(|store| store.manifest().width.saturating_sub(Examples::region_store_width(0)));
+        let object_width = regions.as_ref().map(|regions| regions.1.width()).or(stored);
+        let word_width = words.as_ref().map(|words| words.1.width());
+        Ok(text.input_shape(
+            object_width.filter(|&width| width > 0).context("the regions have no features")?,
+            word_width.or(imported.words.map(|store| store.manifest().width)),
+        ))
+    }
+
+    pub fn examples(&self, split: CheckedSplit, text: Arc<TextEncoding>) -> Result<Examples> {
+        let (imported, objects) = (self.imported(&split)?, &self.settings.objects);
+        let has_every_answer = (imported.words.iter())
+            .all(|store| store.manifest().entries > 2 * split.split.records().len());
+        ensure!(
+            has_every_answer || !self.under_every_answer,
+            "the imported word features of {} have rationales under the correct answer only, and a leaderboard file needs them under each; use `eval` on this split",
+            split.split.name()
+        );
+        self.fill(&[&split], Part::WHOLE)?;
+        let open = |recipe: Option<Recipe>| recipe.map(|recipe| recipe.open()).transpose();
+        let regions =
+            open(Recipe::regions(self.folder, &split, self.encoders)?)?.or(imported.regions);
+        let words = open(self.words(&split))?.or(imported.words);
+        let own = (self.encoders.images.iter())
+            .map(|own| Ok((&own.0.name, Recipe::images(self.folder, &split, own).open()?)))
+            .collect::<Result<Vec<_>>>()?;
+        let mut examples =
+            Examples::new(split.split, text, regions.expect("they are computed or imported"))
+                .with_max_objects(objects.max_objects)
+                .with_detections(objects.detections);
+        if let Some(new_tags) = imported.new_tags {
+            examples = examples.with_new_tags(new_tags);
+        }
+        for (name, store) in own {
+            examples = examples.with_image_input(name, store);
+        }
+        Ok(match (words, self.encoders.words.clone()) {
+            (Some(store), _) => examples.with_word_features(store),
+            (None, Some((_, encoder))) => examples
+                .with_word_encoder(encoder.width(), move |candidates| {
+                    word_rows(&encoder, candidates)
+                }),
+            (None, None) => examples,
+        })
+    }
+
+    fn imported(&self, split: &CheckedSplit) -> Result<Imported> {
+        Imported::open(self.folder, split, self.settings)
+    }
+
+    fn words(&self, split: &'a CheckedSplit) -> Option<Recipe<'a>> {
+        let is_stored = self.settings.text.store_features && !self.under_every_answer;
+        is_stored.then(|| Recipe::words(self.folder, split, self.encoders))?
+    }
+}

@@ -1,0 +1,221 @@
+//! Downloading into the cache: once for all processes, and going on where an attempt broke off.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Error, Result, bail, ensure};
+use ureq::Response;
+use url::Url;
+
+use super::environment::{Environment, proxy_for};
+use crate::process::Progress;
+
+/// Failures in a row that bring no new byte.
+const MAX_RETRIES: u32 = 5;
+const MAX_REDIRECTS: usize = 10;
+const MAX_WAIT_SECONDS: u64 = 300;
+const MEGABYTE: usize = 1_000_000;
+
+pub struct Repository<'a> {
+    model: &'a str,
+    environment: Environment,
+}
+
+/// The connection has broken off.
+#[derive(Debug)]
+struct Broken(io::Error);
+
+impl std::fmt::Display for Broken {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "the download broke off ({})", self.0)
+    }
+}
+
+impl std::error::Error for Broken {}
+
+impl<'a> Repository<'a> {
+    pub fn new(model: &'a str, environment: Environment) -> Self {
+        Self { model, environment }
+    }
+
+    pub fn folder(&self) -> PathBuf {
+        self.environment.cache.join(self.folder_name())
+    }
+
+    pub fn snapshot(&self, commit: &str) -> PathBuf {
+        self.folder().join("snapshots").join(commit)
+    }
+
+    fn folder_name(&self) -> String {
+        format!("models--{}", self.model.replace('/', "--"))
+    }
+
+    /// The commit that a branch or a tag stands for.
+    pub fn commit_of(&self, revision: &str, file: &str) -> Result<String> {
+        let response = with_retries(|| 0, || self.request("HEAD", revision, file, 0))?;
+        let commit = response.header("x-repo-commit").unwrap_or_default();
+        ensure!(super::is_hexadecimal(commit), "the hub named no revision; check HF_ENDPOINT");
+        Ok(commit.into())
+    }
+
+    pub fn fetch_if_present(&self, commit: &str, file: &str) -> Result<()> {
+        match self.fetch(commit, file) {
+            Err(error)
+                if self.environment.is_offline || matches!(status(&error), Some(403 | 404)) =>
+            {
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Puts a file into its snapshot, unless it is there.
+    pub fn fetch(&self, commit: &str, file: &str) -> Result<()> {
+        let path = self.snapshot(commit).join(file);
+        if path.exists() {
+            return Ok(());
+        }
+        self.check_is_online()?;
+        let name = format!("{commit}-{}", file.replace('/', "-"));
+        let locks = self.environment.cache.join(".locks").join(self.folder_name());
+        let lock = open_to_append(&locks.join(format!("{name}.lock")))?;
+        // Without locks, two processes would append to one file.
+        let owner =
+            if lock.lock().is_ok() { String::new() } else { std::process::id().to_string() };
+        if path.exists() {
+            return Ok(());
+        }
+        let partial = self.folder().join("blobs").join(format!("{name}{owner}.incomplete"));
+        let size = || partial.metadata().map_or(0, |file| file.len());
+        with_retries(size, || self.download(commit, file, &partial, size()))?;
+        fs::create_dir_all(path.parent().unwrap_or(&path))?;
+        fs::rename(&partial, &path).with_context(|| path.display().to_string())
+    }
+
+    /// Appends to `partial` what follows its first `have` bytes.
+    fn download(&self, commit: &str, file: &str, partial: &Path, have: u64) -> Result<()> {
+        let response = match self.request("GET", commit, file, have) {
+            // The file is no longer than what we have.
+            Err(error) if status(&error) == Some(416) => self.request("GET", commit, file, 0)?,
+            response => response?,
+        };
+        let mut out = open_to_append(partial)?;
+        if response.status() == 206 {
+            let range = response.header("content-range").unwrap_or_default();
+            ensure!(
+                range.starts_with(&format!("bytes {have}-")),
+                "the hub sent another part than was asked for"
+            );
+        } else {
+            out.set_len(0)?;
+        }
+        note!("downloading {file} of {}", self.model);
+        let size = response.header("content-length").and_then(|size| size.parse::<usize>().ok());
+        let progress = Progress::new(file, size.unwrap_or(0).div_ceil(MEGABYTE), "MB");
+        let (mut body, mut part) = (response.into_reader(), Vec::new());
+        loop {
+            part.clear();
+            let read = body.by_ref().take(MEGABYTE as u64).read_to_end(&mut part);
+            out.write_all(&part).with_context(|| partial.display().to_string())?;
+            if read.map_err(Broken)? == 0 {
+                return Ok(out.sync_all()?);
+            }
+            progress.advance(1);
+        }
+    }
+
+    /// Follows redirects itself, since each host has its own proxy, and only the hub gets the token.
+    fn request(&self, method: &str, revision: &str, file: &str, from: u64) -> Result<Response> {
+        self.check_is_online()?;
+        let Environment { endpoint, token, timeouts, .. } = &self.environment;
+        let (endpoint, revision) = (endpoint.trim_end_matches('/'), revision.replace('/', "%2F"));
+        let first = Url::parse(&format!("{endpoint}/{}/resolve/{revision}/{file}", self.model));
+        let first = first.context("HF_ENDPOINT is no URL")?;
+        let (mut url, timeout) = (first.clone(), timeouts[usize::from(method == "GET")]);
+        for _ in 0..MAX_REDIRECTS {
+            let mut agent = ureq::builder().redirects(0).timeout_read(timeout);
+            if let Some(proxy) = proxy_for(&url) {
+                agent =
+                    agent.proxy(ureq::Proxy::new(proxy).context("the proxy variable is wrong")?);
+            }
+            let mut request =
+                agent.build().request_url(method, &url).set("Accept-Encoding", "identity");
+            if let Some(token) = token.as_ref().filter(|_| url.origin() == first.origin()) {
+                request = request.set("Authorization", &format!("Bearer {token}"));
+            }
+            if from > 0 {
+                request = request.set("Range", &format!("bytes={from}-"));
+            }
+            let response = match request.call() {
+                Err(error @ ureq::Error::Status(401 | 403, _)) => {
+                    return Err(
+                        Error::from(error).context("if it is private or gated, set HF_TOKEN")
+                    );
+                }
+                response => response?,
+            };
+            // The hub names the commit when it redirects to a large file's store, which does not.
+            let is_answered = method == "HEAD" && response.has("x-repo-commit");
+            match response.header("location") {
+                Some(next) if response.status() >= 300 && !is_answered => url = url.join(next)?,
+                _ => return Ok(response),
+            }
+        }
+        bail!("the hub redirects without end")
+    }
+
+    fn check_is_online(&self) -> Result<()> {
+        let Environment { is_offline, cache, .. } = &self.environment;
+        ensure!(
+            !is_offline,
+            "it is not in {}, and HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE is set",
+            cache.display()
+        );
+        Ok(())
+    }
+}
+
+/// Repeats `attempt` after a failure that may pass. It keeps going while `progress` grows.
+fn with_retries<T>(progress: impl Fn() -> u64, attempt: impl Fn() -> Result<T>) -> Result<T> {
+    let (mut failures, mut furthest) = (0, progress());
+    loop {
+        let error = match attempt() {
+            Ok(outcome) => return Ok(outcome),
+            Err(error) => error,
+        };
+        if progress() > furthest {
+            (failures, furthest) = (0, progress());
+        }
+        let (may_pass, asked) = match error.downcast_ref() {
+            Some(ureq::Error::Status(status, response)) => (
+                matches!(status, 408 | 429 | 500 | 502..=504),
+                response.header("retry-after").and_then(|seconds| seconds.parse().ok()),
+            ),
+            Some(error) => (error.kind() == ureq::ErrorKind::Io, None),
+            None => (error.is::<Broken>(), None),
+        };
+        if !may_pass || failures == MAX_RETRIES {
+            return Err(error);
+        }
+        let seconds = asked.unwrap_or(1 << failures.min(3)).min(MAX_WAIT_SECONDS);
+        warning!("{error}; trying again in {seconds} s");
+        std::thread::sleep(Duration::from_secs(seconds));
+        failures += 1;
+    }
+}
+
+fn status(error: &Error) -> Option<u16> {
+    if let Some(ureq::Error::Status(status, _)) = error.downcast_ref() {
+        Some(*status)
+    } else {
+        None
+    }
+}
+
+fn open_to_append(path: &Path) -> Result<File> {
+    fs::create_dir_all(path.parent().unwrap_or(path))
+        .and_then(|()| File::options().create(true).append(true).open(path))
+        .with_context(|| path.display().to_string())
+}

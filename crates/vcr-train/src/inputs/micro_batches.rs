@@ -1,0 +1,176 @@
+//! Splitting questions into forward passes that fit in memory.
+
+use std::sync::{Mutex, PoisonError};
+
+use anyhow::Result;
+use vcr_data::CHOICES;
+use vcr_data::batch::{Examples, Extent, Padding};
+
+use crate::settings::TrainSettings;
+
+/// Evaluation has no batch size of its own.
+const QUESTIONS_PER_INFERENCE: usize = 128;
+/// The GPU kernels count a tensor's values in 32 bits, and a token can have thousands.
+const MOST_FITTED_TOKENS: usize = 1 << 18;
+
+/// Plans which questions share a forward pass.
+pub struct MicroBatchPlanner {
+    lengths: Vec<usize>,
+    max_questions: usize,
+    /// It falls when memory runs out, while the loader's threads hold the questions.
+    limit: Mutex<Limit>,
+    padding: Padding,
+}
+
+/// The most tokens in a pass.
+#[derive(Clone, Copy)]
+enum Limit {
+    /// As `train.micro_tokens` counts them: every question as long as the longest.
+    Padded(usize),
+    /// As the layers hold them. The passes are then made about equally large.
+    Packed(usize),
+}
+
+impl MicroBatchPlanner {
+    /// Measures every question, and says how many the length limits cut.
+    pub fn new(examples: &Examples, settings: &TrainSettings) -> Self {
+        let extents = examples.extents();
+        let report = |is_cut: fn(&Extent) -> bool, what: &str, setting: &str| {
+            let (cut, split) =
+                (extents.iter().filter(|extent| is_cut(extent)).count(), examples.split().name());
+            if cut > 0 {
+                warning!(
+                    "`{setting}` cuts the {what} of {cut} of {} questions in {split}",
+                    extents.len()
+                );
+            }
+        };
+        report(|extent| extent.text_is_cut, "text", "text.max_pieces");
+        report(|extent| extent.objects_are_cut, "objects", "objects.max_objects");
+
+        let limit = |setting: usize| if setting == 0 { usize::MAX } else { setting };
+        Self {
+            lengths: extents.iter().map(|extent| extent.length).collect(),
+            max_questions: limit(settings.micro_batch),
+            limit: Mutex::new(Limit::Padded(limit(settings.micro_tokens))),
+            padding: examples.padding(),
+        }
+    }
+
+    /// The micro-batches of one update, longest questions first, and enough for every replica.
+    pub fn micro_batches(&self, questions: &[usize], replicas: usize) -> Vec<Vec<usize>> {
+        self.group(questions.to_vec(), self.max_questions.min(questions.len().div_ceil(replicas)))
+    }
+
+    /// The largest micro-batch that an update of `batch` questions can have.
+    pub fn worst_case(&self, batch: usize, replicas: usize) -> Vec<usize> {
+        self.group_all(batch.div_ceil(replicas)).swap_remove(0)
+    }
+
+    /// Every question once, for evaluation.
+    pub fn inference_batches(&self) -> Vec<Vec<usize>> {
+        self.group_all(QUESTIONS_PER_INFERENCE)
+    }
+
+    /// The same for some of them.
+    pub fn inference_batches_of(&self, questions: Vec<usize>) -> Vec<Vec<usize>> {
+        self.group(questions, self.max_questions.min(QUESTIONS_PER_INFERENCE))
+    }
+
+    /// Up to `count` questions, spread evenly from the short to the long.
+    pub fn sample(&self, count: usize) -> Vec<usize> {
+        let mut questions: Vec<_> = (0..self.lengths.len()).collect();
+        questions.sort_by_key(|&question| self.lengths[question]);
+        questions.chunks(questions.len().div_ceil(count)).map(|part| part[part.len() / 2]).collect()
+    }
+
+    /// The most tokens that the candidates of these questions can have.
+    pub fn tokens(&self, questions: &[usize]) -> usize {
+        questions.iter().map(|&question| 2 * CHOICES * self.lengths[question]).sum()
+    }
+
+    /// Allows a pass so many [`tokens`](Self::tokens), and returns the limit that holds.
+    pub fn fit(&self, tokens: usize) -> usize {
+        let tokens = tokens.clamp(1, MOST_FITTED_TOKENS);
+        *self.limit.lock().unwrap_or_else(PoisonError::into_inner) = Limit::Packed(tokens);
+        tokens
+    }
+
+    /// Halves the passes, after one of `failed` has run out of memory with `error`.
+    pub fn shrink(&self, failed: &[Vec<usize>], error: anyhow::Error) -> Result<()> {
+        let divisible = failed.iter().filter(|group| group.len() > 1);
+        let Some(largest) = divisible.map(|group| self.tokens(group)).max() else {
+            return Err(error.context("not even one question fits"));
+        };
+        let tokens = self.fit(largest / 2);
+        warning!("the GPU ran out of memory; going on with micro-batches of up to {tokens} tokens");
+        Ok(())
+    }
+
+    fn group_all(&self, most: usize) -> Vec<Vec<usize>> {
+        self.group((0..self.lengths.len()).collect(), self.max_questions.min(most))
+    }
+
+    fn group(&self, mut questions: Vec<usize>, most: usize) -> Vec<Vec<usize>> {
+        questions.sort_by_key(|&question| std::cmp::Reverse(self.lengths[question]));
+        let limit = *self.limit.lock().unwrap_or_else(PoisonError::into_inner);
+        let (mut groups, mut rest, mut left) =
+            (Vec::new(), &questions[..], self.tokens(&questions));
+        while let Some(&longest) = rest.first() {
+            let size = match limit {
+                Limit::Padded(tokens) => {
+                    let fitting = tokens / self.tokens(&[longest]);
+                    self.padding.round_down(fitting.clamp(1, most).min(rest.len()))
+                }
+                Limit::Packed(tokens) => {
+                    let (even, mut size, mut sum) = (left.div_ceil(left.div_ceil(tokens)), 0, 0);
+                    while size < rest.len().min(most) && sum < even {
+                        sum += self.tokens(&rest[size..=size]);
+                        size += usize::from(size == 0 || sum <= tokens);
+                    }
+                    size
+                }
+            };
+            let (group, later) = rest.split_at(size);
+            groups.push(group.to_vec());
+            (rest, left) = (later, left - self.tokens(group));
+        }
+        groups
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn planner(max_questions: usize, tokens: usize) -> MicroBatchPlanner {
+        let (lengths, limit) =
+            (vec![10, 50, 10, 200, 45, 10, 10], Mutex::new(Limit::Padded(tokens)));
+        MicroBatchPlanner { lengths, max_questions, limit, padding: Padding::Exact }
+    }
+
+    #[test]
+    fn groups_keep_to_the_token_budget_and_the_worst_case_has_the_longest_questions() {
+        assert_eq!(
+            planner(3, 800).micro_batches(&[0, 1, 2, 3, 4, 5, 6], 1),
+            [vec![3], vec![1, 4], vec![0, 2, 5], vec![6]]
+        );
+        assert_eq!(planner(3, 800).micro_batches(&[0, 2, 5], 2), [vec![0, 2], vec![5]]);
+        assert_eq!(planner(3, usize::MAX).worst_case(2, 1), [3, 1]);
+    }
+
+    #[test]
+    fn fitted_groups_are_even_and_shrink_down_to_single_questions() {
+        let (planner, update) = (planner(usize::MAX, 1), [0, 1, 2, 4, 5, 6]);
+        planner.fit(8 * 130);
+        let mut groups = planner.micro_batches(&update, 1);
+        assert_eq!(groups, [vec![1, 4], vec![0, 2, 5, 6]]);
+        let mut counts = Vec::new();
+        while planner.shrink(&groups, anyhow::anyhow!("full")).is_ok() {
+            groups = planner.micro_batches(&update, 1);
+            assert_eq!(groups.concat(), [1, 4, 0, 2, 5, 6]);
+            counts.push(groups.len());
+        }
+        assert_eq!(counts, [3, 4, 6]);
+    }
+}

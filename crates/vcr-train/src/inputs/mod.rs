@@ -1,0 +1,21 @@
+//! From a dataset folder and the settings to batches.
+
+mod check;
+mod checked;
+mod encoders;
+mod features;
+mod hub;
+mod imported;
+mod loader;
+mod micro_batches;
+mod prefetch;
+mod sources;
+mod stores;
+
+pub use check::{CheckReport, SplitReport, check};
+pub use checked::{CheckedSplit, Skip};
+pub use encoders::{Encoders, rounded, text_encoding, word_rows};
+pub use features::{Features, data_fingerprint, prepare, prepare_part};
+pub use loader::DataLoader;
+pub use prefetch::prefetch;
+pub use sources::{Input, Sources};

@@ -1,0 +1,187 @@
+//! The pretrained files that a run depends on: found and fingerprinted, but not yet loaded.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+use vcr_data::files::Fingerprint;
+use vcr_data::store::IMPORTED;
+use vcr_models::Needs;
+use vcr_models::encoders::{check_bert_folder, check_resnet_folder};
+
+use super::hub::{self, Files};
+use crate::Settings;
+use crate::settings::{ObjectSettings, Pooling, TextInput};
+
+const BERT: Files = Files {
+    check: check_bert_folder,
+    ..Files::of(&["config.json", "tokenizer.json", "model.safetensors"])
+};
+const RESNET: Files = Files {
+    required: &["model.safetensors"],
+    optional: &["config.json", "preprocessor_config.json"],
+    check: check_resnet_folder,
+};
+
+/// One encoder, tokeniser or set of weights, exactly.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Input {
+    pub name: String,
+    /// The commit of a hub's model.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub revision: Option<String>,
+    pub fingerprint: String,
+    /// Its folder or file on this machine.
+    #[serde(skip)]
+    pub path: PathBuf,
+}
+
+impl Input {
+    /// `recipe` names how the files are used. Stored runs rely on it: an encoder that computes
+    /// something else is a new recipe beside the old one.
+    pub fn of_files(name: &str, recipe: &str, files: &[PathBuf]) -> Result<Self> {
+        let mut digest = Fingerprint::default();
+        digest.add(recipe);
+        for file in files {
+            digest.add_file(file)?;
+        }
+        let path = files.first().cloned().unwrap_or_default();
+        Ok(Self { name: name.into(), revision: None, fingerprint: digest.hex(), path })
+    }
+
+    /// An encoder of the user's own may not keep to the sizes that it has stated.
+    pub fn check_sizes(
+        &self,
+        features: &[Vec<f32>],
+        expected: impl Iterator<Item = usize>,
+    ) -> Result<()> {
+        ensure!(
+            features.iter().map(Vec::len).eq(expected),
+            "the encoder `{}` must return, for each image, the rows and the width that it states",
+            self.name
+        );
+        Ok(())
+    }
+
+    fn imported(name: &str) -> Self {
+        let name = format!("{IMPORTED}{name}");
+        Self { fingerprint: name.clone(), name, revision: None, path: PathBuf::new() }
+    }
+}
+
+/// All of them. A method that finds one takes it at the revision that `self` has recorded for its
+/// name, if any.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Sources {
+    /// Of the regions, then of any word features, then of the backbone's own inputs.
+    pub encoders: Vec<Input>,
+    /// The weights that the backbone never trains.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub frozen: Option<Input>,
+    /// Where the run's own copy came from, unless it was learnt.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tokenizer: Option<Input>,
+    /// The initial weights, unless they were random.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub start: Option<Input>,
+}
+
+impl Sources {
+    /// Finds what every use of a run needs: its encoders and its frozen weights.
+    pub fn find(&self, Settings { objects, text, .. }: &Settings, needs: &Needs) -> Result<Self> {
+        let own = |name: &str, files: Vec<_>| Input::of_files(name, &format!("own {name}"), &files);
+        let mut found = Self::default();
+        found.encoders.push(match &needs.region_encoder {
+            Some((name, encoder)) => own(name, encoder.files())?,
+            None => self.find_region_encoder(objects)?,
+        });
+        if let Some(name) = text.imported() {
+            found.encoders.push(Input::imported(name));
+        } else if text.input == TextInput::Features {
+            let recipe = format!("bert 1, {} pieces", text.max_pieces);
+            found.encoders.push(self.find_model(&text.model, &recipe, BERT)?);
+        }
+        for (name, encoder) in &needs.image_inputs {
+            found.encoders.push(own(name, encoder.files())?);
+        }
+        if let Some(frozen) = &needs.frozen {
+            let files: Vec<_> = frozen.files.iter().map(String::as_str).collect();
+            found.frozen = Some(self.find_model(&frozen.model, "frozen", Files::of(&files))?);
+        }
+        Ok(found)
+    }
+
+    pub fn find_bert(&self, name: &str) -> Result<Input> {
+        self.find_model(name, "bert", BERT)
+    }
+
+    pub fn find_tokenizer(&self, name: &str) -> Result<Input> {
+        let found = self.find_model(name, "tokenizer", Files::of(&["tokenizer.json"]))?;
+        Ok(Input { path: found.path.join("tokenizer.json"), ..found })
+    }
+
+    fn find_region_encoder(&self, objects: &ObjectSettings) -> Result<Input> {
+        let name = objects.encoder.as_str();
+        if let Some(name) = objects.imported() {
+            return Ok(Input::imported(name));
+        }
+        if name == ObjectSettings::PIXELS {
+            return Input::of_files(name, "pixels 1", &[]);
+        }
+        if Path::new(name).is_file() || name.ends_with(".model") {
+            ensure!(
+                objects.pooling == Pooling::Mask,
+                "`objects.encoder` names a file, as only VL-BERT's CNN does; set `objects.pooling=mask`, or name a ResNet's folder"
+            );
+            return Input::of_files(name, "masked caffe 1", &[name.into()]);
+        }
+        let recipe = if objects.pooling == Pooling::Box { "resnet 1" } else { "masked 1" };
+        self.find_model(name, recipe, RESNET)
+    }
+
+    fn find_model(&self, name: &str, recipe: &str, files: Files) -> Result<Input> {
+        let recorded = self
+            .encoders
+            .iter()
+            .chain([&self.frozen, &self.tokenizer, &self.start].into_iter().flatten());
+        let pinned =
+            recorded.filter(|input| input.name == name).find_map(|input| input.revision.as_deref());
+        let (path, revision) = hub::locate(name, pinned, files)?;
+        let files: Vec<_> = files.required.iter().map(|file| path.join(file)).collect();
+        Ok(Input { path, revision, ..Input::of_files(name, recipe, &files)? })
+    }
+
+    /// The folder of any frozen weights.
+    pub fn frozen_folder(&self) -> &Path {
+        self.frozen.as_ref().map_or(Path::new(""), |frozen| &frozen.path)
+    }
+
+    /// Refuses `found` unless it is what these were. A tokeniser or a start that either side has
+    /// not recorded is not compared.
+    pub fn check_same(&self, found: &Self) -> Result<()> {
+        ensure!(
+            (self.encoders.len(), self.frozen.is_some())
+                == (found.encoders.len(), found.frozen.is_some()),
+            "`text.input`, or what the backbone needs, is not what this run was trained with"
+        );
+        let encoders =
+            self.encoders.iter().zip(&found.encoders).map(|pair| ("encoder", Some(pair)));
+        let others = [
+            ("set of frozen weights", self.frozen.as_ref().zip(found.frozen.as_ref())),
+            ("tokeniser", self.tokenizer.as_ref().zip(found.tokenizer.as_ref())),
+            ("start", self.start.as_ref().zip(found.start.as_ref())),
+        ];
+        for (kind, pair) in encoders.chain(others) {
+            let Some((was, now)) = pair else { continue };
+            ensure!(
+                was.fingerprint == now.fingerprint,
+                "this run was trained with {} ({}), and {} ({}) is another {kind}; restore the original",
+                was.name,
+                was.fingerprint,
+                now.name,
+                now.fingerprint
+            );
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,213 @@
+//! The stores that a split needs: what each holds, how large it is and how it is filled.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use burn::prelude::Backend;
+use indicatif::DecimalBytes;
+use rayon::prelude::*;
+use vcr_data::batch::Examples;
+use vcr_data::store::{FeatureStore, Manifest, f16};
+use vcr_data::{CHOICES, Part, Task};
+use vcr_models::encoders::ImageEncoder;
+
+use super::encoders::{rounded, word_rows};
+use super::{CheckedSplit, Encoders, Input};
+use crate::process::Progress;
+
+/// Decoded stills take 6 MB each.
+const IMAGES_PER_PASS: usize = 16;
+const WORD_ENTRIES_PER_PASS: usize = 64;
+
+type Compute<'a> = dyn Fn(Range<usize>) -> Result<Vec<Vec<f16>>> + 'a;
+
+/// A store that may not exist yet.
+pub struct Recipe<'a> {
+    pub folder: PathBuf,
+    manifest: Manifest,
+    split: &'a str,
+    unit: &'static str,
+    per_pass: usize,
+    rows: Box<dyn Fn(usize) -> usize + 'a>,
+    compute: Box<Compute<'a>>,
+}
+
+impl<'a> Recipe<'a> {
+    pub fn regions<B: Backend>(
+        features: &Path,
+        checked: &'a CheckedSplit,
+        encoders: &'a Encoders<B>,
+    ) -> Result<Option<Self>> {
+        let (split, Some((id, encoder))) = (&checked.split, &encoders.regions) else {
+            return Ok(None);
+        };
+        let is_masked = encoder.needs_outlines();
+        let data = if is_masked {
+            checked.images_with_outlines(features)?
+        } else {
+            checked.images.clone()
+        };
+        let width = Examples::region_store_width(encoder.width());
+        let manifest = Manifest::new("regions", split.image_count(), width)
+            .with_encoder(&id.name, &id.fingerprint)
+            .with_data(&data);
+        Ok(Some(Self {
+            folder: features.join(manifest.folder_name()),
+            manifest,
+            split: split.name(),
+            unit: "images",
+            per_pass: IMAGES_PER_PASS,
+            rows: Box::new(|image| split.first_record_of(image).objects.len() + 1),
+            compute: Box::new(move |range| {
+                let load = |index| {
+                    let mut image = split.load_image(index)?;
+                    if is_masked {
+                        image.outlines = split.load_outlines(index)?;
+                    }
+                    anyhow::Ok(image)
+                };
+                let images = range.into_par_iter().map(load).collect::<Result<Vec<_>>>()?;
+                let features = encoder.encode(&images);
+                let sizes = images.iter().map(|image| image.regions.len() * encoder.width());
+                id.check_sizes(&features, sizes)?;
+                Ok(images
+                    .iter()
+                    .zip(features)
+                    .map(|(image, rows)| encoder.entry(image, &rows))
+                    .collect())
+            }),
+        }))
+    }
+
+    /// An input of the backbone's own.
+    pub fn images(
+        features: &Path,
+        checked: &'a CheckedSplit,
+        (id, encoder): &'a (Input, Arc<dyn ImageEncoder>),
+    ) -> Self {
+        let (split, [rows, width]) = (&checked.split, encoder.dims());
+        let manifest = Manifest::new("images", split.image_count(), width)
+            .with_encoder(&id.name, &id.fingerprint)
+            .with_data(&checked.images);
+        Self {
+            folder: features.join(manifest.folder_name()),
+            manifest,
+            split: split.name(),
+            unit: "images",
+            per_pass: IMAGES_PER_PASS,
+            rows: Box::new(move |_| rows),
+            compute: Box::new(move |range| {
+                let images = range.into_par_iter().map(|index| split.load_image(index));
+                let images = images.collect::<Result<Vec<_>, _>>()?;
+                let features = encoder.encode(&images);
+                id.check_sizes(&features, images.iter().map(|_| rows * width))?;
+                Ok(features.into_iter().map(rounded).collect())
+            }),
+        }
+    }
+
+    /// Rationales are stored under the correct answer, so only a labelled split has this store.
+    pub fn words<B: Backend>(
+        features: &Path,
+        checked: &'a CheckedSplit,
+        encoders: &'a Encoders<B>,
+    ) -> Option<Self> {
+        let (split, (id, encoder)) = (&checked.split, encoders.words.as_ref()?);
+        let manifest = Manifest::new("words", 2 * split.labels().ok()?.len(), encoder.width())
+            .with_encoder(&id.name, &id.fingerprint)
+            .with_data(split.text_fingerprint());
+        let phrasings = |entry: usize| {
+            let record = &split.records()[entry / 2];
+            let answer = record.labels.map_or(0, |labels| labels.answer);
+            record.phrasings([Task::Answer, Task::Rationale(answer)][entry % 2])
+        };
+        Some(Self {
+            folder: features.join(manifest.folder_name()),
+            manifest,
+            split: split.name(),
+            unit: "tasks",
+            per_pass: WORD_ENTRIES_PER_PASS,
+            rows: Box::new(move |entry| {
+                phrasings(entry)
+                    .iter()
+                    .map(|p| p.question.len() + p.given_answer.len() + p.response.len())
+                    .sum()
+            }),
+            compute: Box::new(move |range| {
+                let rows = word_rows(encoder, &range.flat_map(phrasings).collect::<Vec<_>>());
+                Ok(rows.chunks(CHOICES).map(<[_]>::concat).collect())
+            }),
+        })
+    }
+
+    pub fn open(&self) -> Result<FeatureStore> {
+        Ok(FeatureStore::open(&self.folder, &self.manifest)?)
+    }
+
+    pub fn verify(&self, part: Part) -> Result<()> {
+        Ok(FeatureStore::verify(&self.folder, &self.manifest, part)?)
+    }
+
+    fn missing(&self, part: Part) -> Result<Vec<usize>> {
+        Ok(FeatureStore::missing_entries(&self.folder, &self.manifest, part)?)
+    }
+
+    fn fill(&self, part: Part) -> Result<()> {
+        let Self { folder, manifest, split, unit, per_pass, compute, .. } = self;
+        let missing = self.missing(part)?.len();
+        if missing == 0 {
+            return Ok(());
+        }
+        let progress = Progress::new(format!("{} of {split}", manifest.content), missing, unit);
+        FeatureStore::fill(folder, manifest, part, |shard| {
+            let mut entries = Vec::new();
+            for start in shard.clone().step_by(*per_pass) {
+                let pass = start..shard.end.min(start + per_pass);
+                entries.extend(compute(pass.clone())?);
+                crate::backend::faults::check()?;
+                progress.advance(pass.len());
+            }
+            anyhow::Ok(entries)
+        })?;
+        progress.finish();
+        Ok(())
+    }
+}
+
+/// Computes what a part of the stores lacks, after saying how much disk all parts need.
+pub fn fill(features: &Path, recipes: &[Recipe], part: Part) -> Result<()> {
+    let mut needed = 0;
+    for recipe in recipes {
+        let rows: usize = recipe.missing(Part::WHOLE)?.into_iter().map(&recipe.rows).sum();
+        needed += (rows * recipe.manifest.width * size_of::<f16>()) as u64;
+    }
+    if needed > 0 {
+        let path = std::path::absolute(features)?;
+        let free = path.ancestors().find_map(|folder| fs4::available_space(folder).ok());
+        note!("{}", disk_note(features, needed, free.unwrap_or(u64::MAX))?);
+    }
+    recipes.iter().try_for_each(|recipe| recipe.fill(part))
+}
+
+fn disk_note(features: &Path, needed: u64, free: u64) -> Result<String> {
+    let (folder, [need, have]) = (features.display(), [needed, free].map(DecimalBytes));
+    let note =
+        format!("the missing features need {need} of disk in {folder}, where {have} is free");
+    ensure!(
+        needed <= free,
+        "{note}; name another folder with --features, or compute word features per batch with --set text.store_features=false"
+    );
+    Ok(note)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn features_that_do_not_fit_are_refused_with_the_way_out() {
+        let error =
+            super::disk_note("here".as_ref(), 65_000_000_000, 9_000).unwrap_err().to_string();
+        assert!(error.contains("65.00 GB") && error.contains("text.store_features"), "{error}");
+    }
+}

@@ -1,0 +1,67 @@
+//! `inputs.json`: the one record of what a run was trained on.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use vcr_data::batch::InputShape;
+
+use crate::inputs::Sources;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Inputs {
+    pub data: PathBuf,
+    pub features: PathBuf,
+    pub train_fingerprint: String,
+    pub val_fingerprint: String,
+    #[serde(flatten)]
+    pub sources: Sources,
+    pub shape: InputShape,
+    /// Whether code outside our crates took the place of `[model]`.
+    pub custom_backbone: bool,
+    /// Whether it took the place of `align.similarity`.
+    pub custom_similarity: bool,
+}
+
+impl Inputs {
+    pub fn read(path: &Path) -> Result<Self> {
+        let read = || {
+            let text = std::fs::read_to_string(path)?;
+            anyhow::Ok(serde_json::from_str(text.trim_start_matches('\u{feff}'))?)
+        };
+        read().with_context(|| format!("{} cannot be read; restore it from a copy", path.display()))
+    }
+
+    pub fn to_json(&self) -> Result<String> {
+        for path in [&self.data, &self.features] {
+            ensure!(
+                path.to_str().is_some(),
+                "{} is not UTF-8, so a run cannot record it; rename it",
+                path.display()
+            );
+        }
+        Ok(serde_json::to_string_pretty(self)?)
+    }
+
+    /// Refuses other fingerprints of the train and the val split.
+    pub fn check_data(&self, [train, val]: &[String; 2]) -> Result<()> {
+        check_same("train split", self.train_fingerprint == *train)?;
+        check_same("val split", self.val_fingerprint == *val)
+    }
+
+    /// Refuses `other` unless it would train the same thing, wherever its files are.
+    pub fn check_same(&self, other: &Self) -> Result<()> {
+        self.check_data(&[other.train_fingerprint.clone(), other.val_fingerprint.clone()])?;
+        check_same("backbone", self.custom_backbone == other.custom_backbone)?;
+        check_same("similarity", self.custom_similarity == other.custom_similarity)?;
+        self.sources.check_same(&other.sources)
+    }
+}
+
+fn check_same(what: &str, is_same: bool) -> Result<()> {
+    ensure!(
+        is_same,
+        "the {what} is not the one that it was started with; restore that, or name a new folder"
+    );
+    Ok(())
+}

@@ -1,0 +1,160 @@
+//! A run's best checkpoint, ready for questions.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use burn::prelude::*;
+use vcr_data::Vocabulary;
+use vcr_data::batch::{Examples, InputShape, TextEncoding};
+use vcr_data::leaderboard::Row;
+use vcr_models::{Backbone, Model, Needs};
+
+use super::{Checkpoint, Identity, Networks};
+use crate::backend::faults::checked;
+use crate::evaluation::inference::Inference;
+use crate::inputs::{CheckedSplit, DataLoader, Encoders, Features, Skip, text_encoding};
+use crate::{Evaluation, Faithfulness, Run, Scores, Settings, Source};
+
+/// The best weights of a [`Run`], with its encoders and tokeniser.
+pub struct Trained<B: Backend, M = Model<B>> {
+    pub(crate) networks: Networks<M>,
+    pub(crate) encoders: Encoders<B>,
+    pub(crate) text: Arc<TextEncoding>,
+    shape: InputShape,
+    needs: Needs,
+    pub(crate) settings: Settings,
+    pub(crate) device: B::Device,
+}
+
+impl Run {
+    /// Loads the best checkpoint. Give a backend without autodiff, or dropout stays on.
+    pub fn load<B: Backend>(&self, device: &B::Device) -> Result<Trained<B>> {
+        ensure!(
+            !self.inputs.custom_backbone,
+            "{} has a backbone of its own; load it with `Run::load_with`",
+            self.folder().display()
+        );
+        let model = &self.settings.model;
+        self.load_declared(device, model.needs(), |shape, _| Ok(model.init(shape, device)?))
+    }
+
+    /// Loads the best checkpoint into a backbone of your own, which `build` makes.
+    pub fn load_with<B: Backend, M: Backbone<B>>(
+        &self,
+        device: &B::Device,
+        build: impl Fn(&InputShape) -> Result<M>,
+    ) -> Result<Trained<B, M>> {
+        self.load_declared(device, self.settings.undeclared_needs(), |shape, _| build(shape))
+    }
+
+    /// The same for a run of [`Training::run_declared`](crate::Training::run_declared), whose
+    /// arguments these are.
+    pub fn load_declared<B: Backend, M: Backbone<B>>(
+        &self,
+        device: &B::Device,
+        needs: Needs,
+        build: impl Fn(&InputShape, &Path) -> Result<M>,
+    ) -> Result<Trained<B, M>> {
+        ensure!(
+            !B::ad_enabled(device),
+            "evaluate on a backend without autodiff, which turns dropout off"
+        );
+        self.check_has_best()?;
+        match self.state() {
+            Ok(state) if state.is_finished(&self.settings) => {}
+            Ok(state) => warning!(
+                "{} is unfinished, at {} of {} epochs; `train --resume` goes on",
+                self.folder.display(),
+                state.epoch,
+                self.settings.train.epochs
+            ),
+            Err(error) => warning!("{error:#}"),
+        }
+        let (settings, shape) = (self.settings.clone(), self.inputs.shape);
+        let sources = self.inputs.sources.find(&settings, &needs)?;
+        checked::<B, _>(device, || {
+            let mut networks =
+                Networks::build(&settings, &needs, || build(&shape, sources.frozen_folder()))?;
+            self.load_weights(&self.best(), &mut networks)?;
+            self.inputs.sources.check_same(&sources)?;
+            let text = text_encoding(&settings, &needs, Vocabulary::read(&self.tokenizer())?);
+            ensure!(
+                text.input_shape(shape.object_width, shape.word_width) == shape,
+                "the run's tokenizer.json does not fit its inputs.json; restore them from a copy"
+            );
+            let encoders = Encoders::load(&sources, &settings, &needs, device)?;
+            Ok(Trained { networks, encoders, text, shape, needs, settings, device: device.clone() })
+        })
+    }
+
+    /// Loads the weights in either of the run's checkpoints.
+    pub(crate) fn load_weights<B: Backend, M: Module<B>>(
+        &self,
+        file: &Path,
+        networks: &mut Networks<M>,
+    ) -> Result<()> {
+        let identity = Checkpoint::read(file, |Checkpoint { mut tensors, state }| {
+            tensors.retain(|name, _| !name.starts_with("optimizer."));
+            networks.load(tensors)?;
+            let identity =
+                if state.get("run").is_some() { state["identity"].clone() } else { state };
+            Ok(serde_json::from_value::<Option<Identity>>(identity)?)
+        })?;
+        let Some(identity) = identity else { return Ok(()) };
+        identity.check_loaded(self, networks.frozen_fingerprint()?)
+    }
+}
+
+impl<B: Backend, M: Backbone<B>> Trained<B, M> {
+    /// Scores a labelled split.
+    pub fn evaluate(&self, source: &Source) -> Result<Scores> {
+        Ok(self.judge(source)?.scores)
+    }
+
+    /// Also keeps each question's probabilities and maps.
+    pub fn judge(&self, source: &Source) -> Result<Evaluation> {
+        self.on(&self.labelled(source)?).evaluate()
+    }
+
+    /// Also measures how much the scores depend on the objects that the model attends to.
+    pub fn judge_faithfulness(&self, source: &Source) -> Result<(Evaluation, Faithfulness)> {
+        let loader = self.labelled(source)?;
+        let whole = self.on(&loader).evaluate()?;
+        let faithfulness = crate::evaluation::faithfulness(&self.on(&loader), &whole)?;
+        Ok((whole, faithfulness))
+    }
+
+    /// The leaderboard's row for each question of a split, labelled or not. It never skips one.
+    pub fn predict(&self, source: &Source) -> Result<Vec<Row>> {
+        let split =
+            CheckedSplit::read(source.data()?, &source.split, &source.features, Skip::None)?;
+        let examples =
+            self.features(source).under_every_answer().examples(split, self.text.clone())?;
+        self.on(&self.loader(examples)?).predict()
+    }
+
+    fn on<'a>(&'a self, loader: &'a DataLoader) -> Inference<'a, B, M> {
+        Inference { networks: &self.networks, loader, device: &self.device }
+    }
+
+    fn labelled(&self, source: &Source) -> Result<DataLoader> {
+        let split =
+            source.read_labelled(Skip::new(source.skip_invalid, &self.settings, &self.needs))?;
+        self.loader(self.features(source).examples(split, self.text.clone())?)
+    }
+
+    fn features<'a>(&'a self, source: &'a Source) -> Features<'a, B> {
+        Features::new(&source.features, &self.encoders, &self.settings)
+    }
+
+    fn loader(&self, examples: Examples) -> Result<DataLoader> {
+        let widths = |shape: InputShape| (shape.object_width, shape.word_width.unwrap_or(0));
+        let (found, trained) = (widths(examples.shape()), widths(self.shape));
+        ensure!(
+            found == trained,
+            "the features of regions and words are {found:?} wide, and this run was trained on {trained:?}; import those that it was trained on"
+        );
+        Ok(DataLoader::new::<B>(examples, &self.settings))
+    }
+}

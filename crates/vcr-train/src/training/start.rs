@@ -1,0 +1,176 @@
+//! Where a run's tokeniser and first weights come from.
+
+use std::path::{Path, PathBuf};
+use std::sync::Once;
+
+use anyhow::{Context, Result, ensure};
+use burn::prelude::*;
+use vcr_data::batch::InputShape;
+use vcr_models::{Loaded, Model, Needs, Published};
+
+use crate::inputs::{Input, Sources};
+use crate::run::{Networks, folder_of};
+use crate::settings::TextInput;
+use crate::{Run, Settings};
+
+pub struct Start<'a> {
+    settings: &'a Settings,
+    pub sources: Sources,
+    /// Its file, unless the words are to be learnt.
+    pub tokenizer: Option<PathBuf>,
+    weights: Weights,
+    /// Both tasks' networks may start from one file.
+    reported: Once,
+}
+
+enum Weights {
+    /// Also where a checkpoint is about to replace them.
+    Random,
+    Bert(PathBuf),
+    /// A checkpoint of an original implementation.
+    Published(PathBuf),
+    /// A run of ours, and one of its checkpoints.
+    Run(Box<Run>, PathBuf),
+}
+
+impl<'a> Start<'a> {
+    /// A run that goes on keeps its own tokeniser, and no longer needs what it started from.
+    pub fn resumed(run: &Run, settings: &'a Settings, needs: &Needs) -> Result<Self> {
+        let Sources { tokenizer, start, .. } = run.inputs.sources.clone();
+        let sources = Sources { tokenizer, start, ..run.inputs.sources.find(settings, needs)? };
+        let tokenizer = Some(run.tokenizer());
+        Ok(Self { settings, sources, tokenizer, weights: Weights::Random, reported: Once::new() })
+    }
+
+    /// Hub models are taken at the revisions in `pinned`.
+    pub fn new(
+        settings: &'a Settings,
+        needs: &Needs,
+        is_custom: bool,
+        pinned: &Sources,
+    ) -> Result<Self> {
+        let (Settings { text, train, .. }, init) = (settings, Path::new(&settings.train.init));
+        if let Some(folder) = folder_of(init) {
+            return Self::from_run(Run::open(folder)?, settings, needs)
+                .with_context(|| format!("cannot start from {}", train.init));
+        }
+        ensure!(
+            train.init.is_empty() || settings.can_start_published(needs),
+            "setting `train.init` names no run of ours, and an original's checkpoint needs a transformer that reads \"pieces\", such as the preset `paper-uniter` or `paper-vl-bert`"
+        );
+        let (mut sources, mut weights) = (pinned.find(settings, needs)?, Weights::Random);
+        if text.input != TextInput::Learnt {
+            sources.tokenizer = Some(pinned.find_tokenizer(&text.model)?);
+        }
+        if is_custom && !train.init.is_empty() {
+            warning!("a backbone of your own does not start from `train.init`, {}", train.init);
+        } else if !train.init.is_empty() {
+            sources.start = Some(Input::of_files(&train.init, "checkpoint", &[init.into()])?);
+            weights = Weights::Published(init.into());
+        } else if text.pretrained_weights && !is_custom {
+            let bert = sources.find_bert(&text.model)?;
+            weights = Weights::Bert(bert.path.clone());
+            sources.start = Some(bert);
+        }
+        let tokenizer = sources.tokenizer.as_ref().map(|input| input.path.clone());
+        Ok(Self { settings, sources, tokenizer, weights, reported: Once::new() })
+    }
+
+    /// The data and the way of training may differ, but not what the weights compute.
+    fn from_run(run: Run, settings: &'a Settings, needs: &Needs) -> Result<Self> {
+        for (key, was, now) in run.settings().differences(settings)? {
+            let is_free = ["dropout", "loss", "maps"].iter().any(|end| key.ends_with(end));
+            let is_binding = key.starts_with("model.")
+                || ["text.input", "train.share_networks"].contains(&&*key);
+            ensure!(
+                is_free || !is_binding,
+                "its `{key}` is {was}, and not {now}; without --preset and --config, its settings are taken"
+            );
+        }
+        let (name, mut file) = (&settings.train.init, PathBuf::from(&settings.train.init));
+        if file.is_dir() {
+            run.check_has_best()?;
+            file = run.best();
+        }
+        let mut sources = run.inputs.sources.find(settings, needs)?;
+        run.inputs.sources.check_same(&sources)?;
+        sources.tokenizer = Some(Input::of_files(name, "tokenizer", &[run.tokenizer()])?);
+        sources.start = Some(Input::of_files(name, "checkpoint", std::slice::from_ref(&file))?);
+        if settings.text.input == TextInput::Learnt {
+            note!("starting from {name}, whose words are kept: any new ones are unknown to it");
+        } else {
+            note!("starting from {name}");
+        }
+        let (tokenizer, weights) = (Some(run.tokenizer()), Weights::Run(run.into(), file));
+        Ok(Self { settings, sources, tokenizer, weights, reported: Once::new() })
+    }
+
+    /// Builds the backbone that the settings describe.
+    pub fn build<B: Backend>(&self, shape: &InputShape, device: &B::Device) -> Result<Model<B>> {
+        let Settings { model, train, .. } = self.settings;
+        let file = match &self.weights {
+            Weights::Random | Weights::Run(..) => return Ok(model.init(shape, device)?),
+            Weights::Bert(folder) => return Ok(model.init_from_bert(folder, shape, device)?),
+            Weights::Published(file) => file,
+        };
+        let (model, loaded) =
+            model.init_from_checkpoint_and_bert(file, || self.find_bert(), shape, device)?;
+        ensure!(
+            train.epochs > 0 || loaded.missing.is_empty(),
+            "{}: these tensors are missing, so the model would be partly untrained: {}; train it, or name a fine-tuned checkpoint",
+            train.init,
+            loaded.missing.join(", ")
+        );
+        self.reported.call_once(|| self.report(loaded));
+        Ok(model)
+    }
+
+    /// Gives any backbone the weights of the run that it starts from, if there is one.
+    pub fn load_run<B: Backend, M: Module<B>>(&self, networks: &mut Networks<M>) -> Result<()> {
+        let Weights::Run(run, file) = &self.weights else { return Ok(()) };
+        run.load_weights(file, networks)
+    }
+
+    fn find_bert(&self) -> vcr_models::Result<Option<PathBuf>> {
+        let name = &self.settings.text.model;
+        if Path::new(name).is_dir() && !Path::new(name).join("model.safetensors").exists() {
+            warning!(
+                "the original takes from BERT what this checkpoint lacks, but {name} has no weights; name a whole BERT in `text.model`"
+            );
+            return Ok(None);
+        }
+        match self.sources.find_bert(name) {
+            Ok(bert) => Ok(Some(bert.path)),
+            Err(error) => Err(vcr_models::Error::File {
+                path: self.settings.train.init.clone().into(),
+                message: format!("needs parts of BERT: {error:#}"),
+            }),
+        }
+    }
+
+    fn report(&self, Loaded { missing, unused, notes, .. }: Loaded) {
+        let Settings { model, objects, train, .. } = self.settings;
+        note!(
+            "starting from {}: {} tensors missing, {} unused",
+            train.init,
+            missing.len(),
+            unused.len()
+        );
+        missing.iter().for_each(|name| note!("  missing, so random: {name}"));
+        unused.iter().for_each(|name| note!("  unused: {name}"));
+        notes.iter().for_each(|note| note!("  {note}"));
+        match model.needs().published {
+            Some(Published::ImportedFeatures) if objects.imported().is_none() => {
+                warning!(
+                    "the published checkpoints know only their authors' features, which the `paper-` presets read"
+                );
+            }
+            Some(Published::OwnCnn) if objects.encoder != train.init => {
+                warning!(
+                    "the features come from `objects.encoder`, and not from any CNN in this file"
+                );
+            }
+            _ => {}
+        }
+    }
+}

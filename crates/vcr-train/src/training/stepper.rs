@@ -1,0 +1,128 @@
+//! Training and evaluation one step at a time, for `cargo xtask`. Not a stable API.
+
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use burn::prelude::*;
+use burn::tensor::Distribution;
+use burn::tensor::backend::AutodiffBackend;
+use vcr_data::CHOICES;
+use vcr_data::batch::Examples;
+use vcr_models::{Model, Prediction, masked_softmax};
+
+use super::memory::fit_micro_batches;
+use super::objective::Objective;
+use super::update::Trainer;
+use crate::Settings;
+pub use crate::backend::card::has_bf16;
+use crate::evaluation::inference::Inference;
+use crate::inputs::{DataLoader, prefetch};
+use crate::run::{Checkpoint, Hyperparameters, Networks};
+use crate::settings::{Align, AlignSettings};
+
+/// What a step found.
+pub struct Taken {
+    pub loss: f64,
+    pub gradient_norm: f64,
+}
+
+pub struct Stepper<B: AutodiffBackend> {
+    trainer: Trainer<B, Model<B>>,
+    loader: DataLoader,
+    step: Hyperparameters,
+}
+
+impl<B: AutodiffBackend> Stepper<B> {
+    /// Starts from random weights.
+    pub fn new(examples: Examples, settings: &Settings, device: &B::Device) -> Result<Self> {
+        Self::on(examples, settings, std::slice::from_ref(device))
+    }
+
+    /// The same, with a replica on each of `devices`.
+    pub fn on(examples: Examples, settings: &Settings, devices: &[B::Device]) -> Result<Self> {
+        let device = &devices[0];
+        crate::backend::check_device::<B>(settings.train.precision, device)?;
+        let build = || Ok(settings.model.init(&examples.shape(), device)?);
+        let networks = Networks::build(settings, &settings.model.needs(), build)?;
+        let objective = Objective::new(&settings.align, None);
+        let (learning_rate, lambda) = (settings.optimizer.learning_rate, settings.align.lambda);
+        let mut trainer = Trainer::new(networks, objective, settings, devices)?;
+        let loader = DataLoader::new::<B>(examples, settings);
+        fit_micro_batches(&mut trainer, &loader, settings)?;
+        Ok(Self {
+            trainer,
+            loader,
+            step: Hyperparameters { learning_rate, lambda, dropout_seed: 0 },
+        })
+    }
+
+    /// How training would split one update's questions.
+    pub fn micro_batches(&self, questions: &[usize]) -> Vec<Vec<usize>> {
+        self.loader.planner.micro_batches(questions, 1)
+    }
+
+    /// Takes a step for each list of micro-batches, and returns the last.
+    pub fn train(&mut self, updates: &[Vec<Vec<usize>>]) -> Result<Taken> {
+        let Self { trainer, loader, step } = self;
+        let load = |groups: &Vec<_>| loader.host_batches(groups);
+        prefetch::<B, _, _, _>(updates, load, |updates| {
+            let mut last = None;
+            for batches in updates {
+                last = Some(trainer.update(batches?, *step)?);
+            }
+            let last = last.context("no update")?;
+            Ok(Taken { loss: last.terms[0], gradient_norm: last.gradient_norm })
+        })
+    }
+
+    /// What alignment adds to these passes, forward and backward. Timing whole steps with and
+    /// without it would drown that in noise, so this times the objective on random predictions.
+    pub fn alignment_seconds(&self, passes: &[Vec<usize>], settings: &Settings) -> Result<f64> {
+        let device = self.trainer.device();
+        let unaligned = AlignSettings { similarity: Align::None, ..settings.align.clone() };
+        let objectives = [&settings.align, &unaligned].map(|align| Objective::new(align, None));
+        let mut seconds = [0.0; 2];
+        for pass in passes {
+            let batch = self.loader.host_batch(pass)?.into_backend::<B>(device);
+            let mask = &batch.answers.objects.mask;
+            let [questions, objects] = mask.dims();
+            let predict = |()| {
+                let scores = Tensor::zeros([questions, CHOICES], device).require_grad();
+                let shape = [questions, CHOICES, 1, objects];
+                let logits = Tensor::random(shape, Distribution::Default, device).require_grad();
+                let mask = mask.clone().reshape([questions, 1, 1, objects]);
+                Prediction::new(scores).with_maps(masked_softmax(logits, mask))
+            };
+            for (objective, seconds) in objectives.iter().zip(&mut seconds) {
+                let predictions = [(); 2].map(predict);
+                B::sync(device)?;
+                let started = Instant::now();
+                objective.forward(predictions, &batch, self.step.lambda)?.total.backward();
+                B::sync(device)?;
+                *seconds += started.elapsed().as_secs_f64();
+            }
+        }
+        Ok(seconds[0] - seconds[1])
+    }
+
+    /// How evaluation would split all questions.
+    pub fn inference_batches(&self) -> Vec<Vec<usize>> {
+        self.loader.planner.inference_batches()
+    }
+
+    pub fn evaluate(&self, batches: &[Vec<usize>]) -> Result<()> {
+        let (networks, device) = (&self.trainer.networks.valid(), self.trainer.device());
+        let inference = Inference::<B::InnerBackend, _> { networks, loader: &self.loader, device };
+        inference.judge_batches("evaluating", batches, |input, _, _| Ok(input)).map(drop)
+    }
+
+    pub fn read_weights(&mut self, path: &Path) -> Result<()> {
+        Checkpoint::read(path, |checkpoint| self.trainer.networks.load(checkpoint.tensors))
+    }
+
+    pub fn write_weights(&self, path: &Path) -> Result<()> {
+        Checkpoint { tensors: self.trainer.networks.weights()?, state: Default::default() }
+            .write(path)
+    }
+}
