@@ -5,7 +5,7 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use burn::tensor::backend::AutodiffBackend;
+use burn::tensor::backend::{AutodiffBackend, Backend};
 use vcr_models::Precision;
 use vcr_train::Settings;
 use vcr_train::backend::{Cpu, Job, devices};
@@ -111,16 +111,22 @@ fn gap<B: AutodiffBackend>(
     reference.write_weights(&weights)?;
     checked.read_weights(&weights)?;
 
-    let mut gaps = Vec::new();
+    let (mut gaps, is_cpu) = (Vec::new(), B::name(&devices[0]) == Cpu::name(&Default::default()));
     for passes in case.updates {
         let update = [passes.iter().map(|pass| pass.clone().collect()).collect()];
-        let (expected, found) = (reference.train(&update)?, checked.train(&update)?);
-        gaps.push(found.loss / expected.loss);
-        // In so small a model, one ReLU that rounding flips moves the gradient by a tenth.
-        if precision == Precision::F32 {
-            gaps.push(found.gradient_norm / expected.gradient_norm);
-        }
+        // On the CPU, the reference leaves the kernels out, or it would be what it checks.
+        let expected = if is_cpu {
+            fused_ops::plain(|| reference.train(&update))
+        } else {
+            reference.train(&update)
+        };
+        let (expected, found) = (expected?, checked.train(&update)?);
+        gaps.push(found.loss / expected.loss - 1.0);
+        // In so small a model, one ReLU that bf16 flips moves the gradient by a tenth, so there
+        // its norm is allowed ten times the loss's gap.
+        let slack = if precision == Precision::F32 { 1.0 } else { 10.0 };
+        gaps.push((found.gradient_norm / expected.gradient_norm - 1.0) / slack);
     }
     // In this order NaN is the largest.
-    Ok(gaps.into_iter().map(|ratio| (ratio - 1.0).abs()).max_by(f64::total_cmp).unwrap_or(f64::NAN))
+    Ok(gaps.into_iter().map(f64::abs).max_by(f64::total_cmp).unwrap_or(f64::NAN))
 }

@@ -10,16 +10,18 @@ fn xtask(arguments: &str) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-fn models_pass_on(backend: &str) {
+fn models_pass_on(backend: &str) -> String {
     let printed = xtask(&format!("check-models --narrow --backend {backend}"));
     for preset in ["vanilla", "tab-vcr", "r2c", "uniter", "villa", "vl-bert"] {
         assert!(printed.contains(&format!("ok {preset}, F32")), "{printed}");
     }
+    printed
 }
 
 #[test]
 fn all_models_pass_on_the_cpu() {
-    models_pass_on("cpu");
+    let printed = models_pass_on("cpu");
+    assert!(!printed.contains(" 0.0e0,"), "something was compared with itself: {printed}");
 }
 
 #[test]

@@ -51,3 +51,29 @@ fn a_cut_off_file_is_refused_with_the_first_lost_group() {
     work.cut("r2c/bert_da_rationale_val.h5", 1);
     assert_names(work.refusal(work.r2c("val", "val")), "bert_da_rationale_val.h5", "2", "cut off");
 }
+
+#[test]
+fn features_under_the_correct_answer_never_stand_in_for_another() {
+    use vcr_data::batch::{Examples, TextEncoding, Units};
+    use vcr_data::store::{FeatureStore, Manifest};
+    use vcr_data::{Task, Vocabulary};
+
+    let work = Workspace::new();
+    let open = |imported: vcr_data::import::Imported| {
+        FeatureStore::open(&imported.stores[0], &Manifest::read(&imported.stores[0]).unwrap())
+            .unwrap()
+    };
+    let (split, regions) = (work.split("val"), open(work.tab_vcr("val", "val").unwrap()));
+    let correct = split.records()[0].labels.unwrap().answer;
+    let text = TextEncoding::new(Vocabulary::learn(&split), Units::Words, 64);
+    let examples = Examples::new(split, text.into(), regions)
+        .with_word_features(open(work.r2c("val", "val").unwrap()));
+    for answer in 0..4 {
+        let objects = examples.objects::<burn_flex::Flex>(&[0], &Default::default()).unwrap();
+        let error = examples.task_input(&[(0, Task::Rationale(answer))], objects).err();
+        assert_eq!(
+            error.is_some_and(|error| error.to_string().contains("correct answer only")),
+            answer != correct
+        );
+    }
+}

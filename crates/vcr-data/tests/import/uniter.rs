@@ -96,3 +96,19 @@ fn swapped_databases_are_refused() {
     let problem = work.refusal(work.uniter("val", "detections", "annotated"));
     assert_names(problem, "detections", "", "name the img_db of the annotated objects");
 }
+
+#[test]
+fn annotated_boxes_in_another_order_are_matched_by_overlap() {
+    let work = Workspace::new();
+    let file = work.path("dataset/vcr1images/film/clip_00.7@0.json");
+    let mut metadata: serde_json::Value =
+        serde_json::from_slice(&std::fs::read(&file).unwrap()).unwrap();
+    metadata["boxes"].as_array_mut().unwrap().rotate_left(1);
+    std::fs::write(file, metadata.to_string()).unwrap();
+    let mut expected = VAL.map(|image| regions(image, false, 4));
+    expected[0][1..=3].rotate_left(1);
+    assert_eq!(
+        entries(&work.uniter("val", "annotated", "detections").unwrap().stores[0]),
+        expected
+    );
+}

@@ -1,7 +1,7 @@
 //! Images of every common kind, and their metadata.
 
 use serde_json::json;
-use vcr_data::Metadata;
+use vcr_data::{AnnotatedImage, Metadata};
 
 use crate::support::{Dataset, IMAGE, METADATA, assert_refused, fixture, metadata};
 
@@ -96,4 +96,50 @@ fn a_size_that_differs_from_the_metadata_is_reported() {
     let dataset = Dataset::new();
     dataset.edit_metadata(|metadata| metadata["width"] = 38.into());
     dataset.assert_image_problem(&["line 1", "img_fn", "19 × 13", "38 × 13"]);
+}
+
+#[test]
+fn boxes_in_shares_or_with_sizes_are_named() {
+    let dataset = Dataset::new();
+    for (boxes, cause) in [
+        (json!([[0.1, 0.2, 0.5, 0.9, 1], [0.5, 0, 1, 0.5, 1]]), "shares of the image"),
+        (json!([[1, 2, 8, 10], [10.5, 0, 8.5, 6]]), "x, y, width, height"),
+    ] {
+        dataset.edit_metadata(|metadata| metadata["boxes"] = boxes);
+        dataset.assert_image_problem(&["line 1", "0.json", "boxes", cause]);
+    }
+}
+
+#[test]
+fn a_photo_is_turned_upright_and_a_datasets_image_is_not() {
+    use image::imageops::{rotate90, rotate180};
+    use image::{ImageEncoder, RgbImage};
+
+    let dataset = Dataset::new();
+    let stored = RgbImage::from_fn(19, 13, |x, y| [x as u8, y as u8, 0].into());
+    let (image, boxes) = (dataset.path(IMAGE), dataset.path(METADATA));
+    for (orientation, upright) in [(3, rotate180(&stored)), (6, rotate90(&stored))] {
+        let mut png = Vec::new();
+        let mut encoder = image::codecs::png::PngEncoder::new(&mut png);
+        let exif =
+            [&b"MM\0*\0\0\0\x08\0\x01\x01\x12\0\x03\0\0\0\x01\0"[..], &[orientation], &[0; 6]];
+        encoder.set_exif_metadata(exif.concat()).unwrap();
+        stored.write_with_encoder(encoder).unwrap();
+        dataset.write(IMAGE, png);
+        dataset.edit_metadata(|_| ());
+        assert_eq!(dataset.read().unwrap().load_image(0).unwrap().pixels, stored);
+        assert_eq!(AnnotatedImage::read(&image, None).unwrap().0.pixels, upright);
+        dataset.edit_metadata(|metadata| {
+            (metadata["width"], metadata["height"]) =
+                (upright.width().into(), upright.height().into());
+        });
+        assert_eq!(AnnotatedImage::read(&image, Some(&boxes)).unwrap().0.pixels, upright);
+    }
+}
+
+#[test]
+fn heic_is_named_with_how_to_convert_it() {
+    let dataset = Dataset::new();
+    dataset.write(IMAGE, b"\0\0\0\x18ftypheic\0\0\0\0mif1heic");
+    dataset.assert_image_problem(&["HEIC", "magick"]);
 }

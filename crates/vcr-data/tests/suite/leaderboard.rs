@@ -49,6 +49,11 @@ fn the_spelling_of_a_file_changes_nothing() {
         text.replace('\n', "\r"),
         text.replace(',', " , "),
         text.replace("0.5,", "5E-01,"),
+        text.replace(',', ";").replace('.', ","),
+        text.replace(',', "\t"),
+        each_line(|_, line| format!("\"{}\"", line.replace(',', "\",\"").replace('.', ","))),
+        format!("sep=,\r\n{text}"),
+        format!("Results, second try;;\n\n{}", text.replace(',', ";")),
         rows.lines().rev().fold(header.to_uppercase(), |text, row| text + "\n" + row),
         each_line(|_, line| Vec::from_iter(line.rsplit(',')).join(",")),
         each_line(|_, line| format!("\"{}\",\"备注\n\"", line.replace(',', "\",\""))),
@@ -91,8 +96,7 @@ fn a_wrong_spelling_is_refused_with_its_cause() {
     let utf16 = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     for (bytes, cause) in [
         (utf16, "UTF-8"),
-        (text.replace(',', ";").into(), "semicolons"),
-        (text.replace(',', "\t").into(), "tabs"),
+        (text.replace(',', " ").into(), "column is missing"),
         (text.replace("0.5,", "0,5,").into(), "22 cells"),
         (text.replace("0.5,", ",").into(), "not a finite number"),
         (text.replace("answer_1", "answer_0").into(), "more than once"),

@@ -204,3 +204,37 @@ fn as_f32(name: &str, path: &str, tensor: &TensorSnapshot) -> TensorSnapshot {
         ParamId::new(),
     )
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// `xtask/peers/pytorch_fixtures.py` writes these files.
+    fn weight(name: &str) -> Result<Vec<f32>> {
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/pytorch").join(name);
+        let weight = Weights::read_pytorch(&path)?
+            .tensor::<burn_flex::Flex, 2>("layer.weight", &Default::default())?;
+        Ok(weight.into_data().iter().collect())
+    }
+
+    #[test]
+    fn weights_load_however_a_script_has_saved_them() {
+        for name in
+            ["wrapped", "compiled", "f64", "python-2", "protocol-1", "protocol-4", "protocol-5"]
+        {
+            assert_eq!(weight(&format!("{name}.pt")).unwrap(), [1.0, 2.0, 3.0, 4.5], "{name}");
+        }
+    }
+
+    #[test]
+    fn an_unsupported_file_is_not_called_damaged() {
+        for name in [
+            "unsupported-integers.pt",
+            "unsupported-module.pt",
+            "../encoders/resnet/model.safetensors",
+        ] {
+            let error = weight(name).unwrap_err().to_string();
+            assert!(error.contains("torch.save") && !error.contains("damaged"), "{error}");
+        }
+    }
+}

@@ -98,3 +98,20 @@ fn a_model_that_has_learnt_suffers_most_without_the_object_that_it_attends_to() 
     assert!(drop("most_attended") > drop("random") + 0.1, "{scores}");
     assert_eq!(scores["q_a"], sandbox.json("eval run")["q_a"]);
 }
+
+#[test]
+fn ask_says_why_its_answer_may_mean_nothing() {
+    let sandbox = Sandbox::trained(PRESETS[0]);
+    let log = |mut command: Command| {
+        String::from_utf8(crate::support::ended_with(0, &mut command).stderr).unwrap()
+    };
+    let choices = "--answer red --answer blue";
+    assert!(!log(ask(&sandbox, &format!("BOXES {choices}"), "What is [0]?")).contains("warning"));
+    let unknown = log(ask(&sandbox, &format!("BOXES {choices}"), "What is [0] cooking?"));
+    assert!(unknown.contains("training split: cooking\n"), "{unknown}");
+
+    image::RgbImage::new(90, 60).save(sandbox.path("photo.webp")).unwrap();
+    let photo =
+        log(sandbox.command(&format!("ask run --image photo.webp --question What {choices}")));
+    assert!(photo.contains("generated scenes") && photo.contains("no boxes"), "{photo}");
+}

@@ -1,10 +1,18 @@
 //! Every backbone trains, on computed and on imported features.
 
 use std::path::Path;
+use std::sync::Mutex;
 
+use burn::nn::{Linear, LinearConfig};
+use burn::prelude::*;
+use burn_flex::Flex;
 use serde_json::Value;
+use vcr_data::batch::{Objects, TaskInput};
+use vcr_models::{Backbone, Prediction, masked_softmax};
+use vcr_train::backend::Cpu;
+use vcr_train::{Settings, Training};
 
-use crate::support::{ALIGNED, PRESETS, Sandbox};
+use crate::support::{ALIGNED, PRESETS, Sandbox, seeded};
 
 #[test]
 fn each_with_attention_trains_under_every_similarity() {
@@ -129,5 +137,56 @@ fn detections_follow_the_annotated_objects_in_a_map() {
         let map = crate::support::numbers(&first["answers"]["maps"][0]);
         assert_eq!(map.len(), 1 + annotated.min(most) + detections, "{preset}");
         assert!((map.iter().sum::<f64>() - 1.0).abs() < 1e-5, "{preset}");
+    }
+}
+
+#[test]
+fn faithfulness_hides_no_detection() {
+    let sandbox = with_published_files();
+    for split in ["train", "val"] {
+        sandbox.json(&format!(
+            "import bottom-up --data data --split {split} --annotated bottom-up/annotated --detections bottom-up/detections"
+        ));
+    }
+    let settings = Settings::preset(PRESETS[0]).unwrap();
+    let settings = [
+        ("objects.encoder", "imported:bottom-up"),
+        ("objects.detections", "9"),
+        ("train.epochs", "1"),
+    ]
+    .into_iter()
+    .fold(settings, |settings, (key, value)| settings.with(key, value).unwrap());
+    let (device, _turn) = (Default::default(), seeded::<Cpu>(&Default::default()));
+    let run = Training::<Cpu>::new(sandbox.path("data"), sandbox.path("run"), settings, &device)
+        .with_features(sandbox.path("features"))
+        .run_with(|_| Ok(Stare { layer: LinearConfig::new(1, 1).init::<Cpu>(&device) }))
+        .unwrap();
+    let build = |_: &_| Ok(Stare { layer: LinearConfig::new(1, 1).init::<Flex>(&device) });
+    let trained = run.load_with(&device, build).unwrap();
+    DETECTIONS_SEEN.lock().unwrap().clear();
+    trained.judge_faithfulness(&run.source("val")).unwrap();
+    // Both tasks with every object, without the most attended one, and without a random one.
+    let seen = DETECTIONS_SEEN.lock().unwrap();
+    assert!(seen[0] > 0 && *seen == [seen[0]; 6], "{seen:?}");
+}
+
+static DETECTIONS_SEEN: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+
+/// Attends most to the last object, which is a detection.
+#[derive(Module, Debug)]
+struct Stare<B: Backend> {
+    layer: Linear<B>,
+}
+
+impl<B: Backend> Backbone<B> for Stare<B> {
+    fn forward(&self, input: &TaskInput<B>) -> Prediction<B> {
+        let (Objects { counts, classes, mask, .. }, device) = (&input.objects, input.device());
+        DETECTIONS_SEEN.lock().unwrap().push(counts.iter().sum::<usize>() - classes.concat().len());
+        let ([batch, choices], most) = (input.dims(), mask.dims()[1]);
+        let places =
+            Tensor::arange(0..most as i64, &device).float().expand([batch, choices, 1, most]);
+        let scores = self.layer.forward(Tensor::<B, 2>::ones([batch * choices, 1], &device));
+        Prediction::new(scores.reshape([batch, choices]))
+            .with_maps(masked_softmax(places, mask.clone().reshape([batch, 1, 1, most])))
     }
 }

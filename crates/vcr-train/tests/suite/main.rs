@@ -8,13 +8,18 @@ mod chromium;
 mod formats;
 #[cfg(any(feature = "wgpu", feature = "cuda"))]
 mod gpu;
+mod hub;
 mod independence;
 mod mutations;
 mod originals;
+mod own_inputs;
 mod page;
 mod pretrained;
+#[cfg(unix)]
+mod processes;
 mod real_data;
 mod recurrent_originals;
+mod run_folders;
 mod safeguards;
 mod scaling;
 mod studies;

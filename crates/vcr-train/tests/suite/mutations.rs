@@ -1,12 +1,9 @@
-//! Seeded damage to settings, studies, run folders and PyTorch files: an error or the right
+//! Seeded damage to settings, studies and run folders: an error or the right
 //! result, and never a panic. `vcr-data` does the same to datasets, stores and imports.
-
-use std::path::Path;
 
 use burn_flex::Flex;
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
-use vcr_models::encoders::MaskedEncoder;
 use vcr_train::{Run, Settings};
 
 use crate::support::{PRESETS, Sandbox, seeded};
@@ -15,7 +12,7 @@ const ODD_VALUES: [&str; 10] =
     ["0", "-1", "1e400", "nan", "9223372036854775807", "\"\"", "[]", "true", "0.5", "null"];
 
 /// Versions of a file that each differ from it in one place.
-fn mutants(bytes: &[u8], count: usize) -> impl Iterator<Item = Vec<u8>> {
+pub fn mutants(bytes: &[u8], count: usize) -> impl Iterator<Item = Vec<u8>> {
     let mut rng = ChaCha8Rng::seed_from_u64(bytes.len() as u64);
     let mutant = move || {
         // A binary file's structure is at its start.
@@ -118,20 +115,5 @@ fn a_damaged_study_file_is_refused_before_any_run() {
         // A study that is still valid gets as far as the dataset, which is absent.
         let log = sandbox.refuses("study study.toml --data absent --out out", &[]);
         assert!(log.contains(if log.contains("plan:") { "absent" } else { "study.toml" }), "{log}");
-    }
-}
-
-/// PyTorch's files have no checksum in their older format, so only a panic can be ruled out.
-#[test]
-fn a_damaged_pytorch_file_never_panics() {
-    let (sandbox, device) = (Sandbox::empty(), Default::default());
-    let originals = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/originals");
-    for file in ["vl-bert-fine-tuned.model", "uniter-pre-trained.pt"] {
-        let whole = std::fs::read(originals.join(file)).unwrap();
-        let refused = mutants(&whole, 150).filter(|mutant| {
-            sandbox.write("damaged", mutant);
-            MaskedEncoder::<Flex>::load_checkpoint(&sandbox.path("damaged"), &device).is_err()
-        });
-        assert!(refused.count() > 50);
     }
 }

@@ -15,6 +15,7 @@ use vcr_models::encoders::{MaskedEncoder, RegionEncoder};
 use vcr_models::{Backbone, Loaded, Model};
 use vcr_train::Settings;
 
+use crate::mutations::mutants;
 use crate::support::{Sandbox, Weights, assert_close, numbers, seeded};
 
 const UNITER: &str = r#"preset = "paper-uniter"
@@ -276,4 +277,80 @@ fn a_checkpoint_that_does_not_fit_is_refused_and_never_run() {
     sandbox.write("code.pt", b"\x80\x02cos\nmkdir\nX\x03\x00\x00\x00ran\x85R.");
     sandbox.refuses(&train("code.pt"), &["code.pt"]);
     assert!(!sandbox.path("ran").exists() && !sandbox.path("run").exists());
+}
+
+/// PyTorch's older format has no checksum, so there only a panic can be ruled out.
+#[test]
+fn a_damaged_pytorch_file_never_panics() {
+    let device = Default::default();
+    for (original, file) in [
+        (Original::vl_bert(), "vl-bert-fine-tuned.model"),
+        (Original::uniter(), "uniter-pre-trained.pt"),
+    ] {
+        let (Original { sandbox, settings, examples }, _turn) = (original, seeded::<Flex>(&device));
+        let is_refused = |name: &str| {
+            let path = sandbox.path(name);
+            let has_cnn = MaskedEncoder::<Flex>::load_checkpoint(&path, &device).is_ok();
+            let model =
+                settings.model.init_from_checkpoint::<Flex>(&path, &examples.shape(), &device);
+            model.is_err() || (file.ends_with(".model") && !has_cnn)
+        };
+        assert!(!is_refused(file));
+        let whole = std::fs::read(sandbox.path(file)).unwrap();
+        let refused = mutants(&whole, 150).filter(|mutant| {
+            sandbox.write("damaged", mutant);
+            is_refused("damaged")
+        });
+        assert!(refused.count() > 50);
+    }
+}
+
+/// A file in PyTorch's older format, with the keys that begin with `from` beginning with `to`.
+fn renamed(mut bytes: Vec<u8>, from: &str, to: &str) -> Vec<u8> {
+    let starts =
+        |bytes: &[u8], at: usize| bytes[at - 5] == b'X' && bytes[at..].starts_with(from.as_bytes());
+    for at in (5..bytes.len()).rev() {
+        if starts(&bytes, at) {
+            // A string follows its length, and these are short.
+            bytes[at - 4] = (usize::from(bytes[at - 4]) + to.len() - from.len()) as u8;
+            bytes.splice(at..at + from.len(), to.bytes());
+        }
+    }
+    bytes
+}
+
+#[test]
+fn villas_names_load_as_uniters() {
+    let (original, file) = (Original::uniter(), "uniter-fine-tuned.pt");
+    let whole = std::fs::read(original.sandbox.path(file)).unwrap();
+    let villa = renamed(whole.clone(), "uniter.", "bert.");
+    assert!(villa.len() < whole.len());
+    original.sandbox.write("villa.pt", villa);
+    assert_eq!(original.load("villa.pt").1, original.load(file).1);
+}
+
+#[test]
+fn a_vl_bert_without_a_pooler_takes_berts() {
+    let Original { sandbox, .. } = Original::vl_bert();
+    let whole = std::fs::read(sandbox.path("vl-bert-pre-trained.model")).unwrap();
+    sandbox.write("bare.model", renamed(whole, "module.vlbert.pooler.", "module.vlbert.unused."));
+    let train = "train --data data --config tiny.toml --init bare.model --epochs 1 \
+        --set objects.encoder=vl-bert-fine-tuned.model --set optimizer.learning_rate=1e-30";
+    let log = sandbox.log(&format!("{train} --out random"));
+    assert!(log.contains("has no weights") && log.contains("random: vlbert.pooler"), "{log}");
+
+    sandbox.write("bert/config.json", "{}");
+    sandbox.write(
+        "bert/model.safetensors",
+        std::fs::read(sandbox.path("random/best.safetensors")).unwrap(),
+    );
+    sandbox.edit_weights("bert/model.safetensors", |weights| {
+        let pooler = [("weight", vec![8, 8]), ("bias", vec![8])].map(|(part, shape)| {
+            let values = vec![0.25; shape.iter().product()];
+            (format!("bert.pooler.dense.{part}"), (shape, values))
+        });
+        *weights = pooler.into();
+    });
+    sandbox.json(&format!("{train} --out run"));
+    assert_eq!(sandbox.weights("run/best.safetensors")["shared.pooler.weight"].1, [0.25; 64]);
 }

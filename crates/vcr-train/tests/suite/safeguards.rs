@@ -1,6 +1,7 @@
 //! A run never loses work, and never turns a fault into a number.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 
 use align_losses::{Dot, Similarity};
 use burn::prelude::*;
@@ -74,7 +75,7 @@ fn a_nan_feature_or_a_store_of_other_data_is_named() {
 }
 
 #[test]
-fn cut_questions_are_counted_and_the_worst_batch_comes_first() {
+fn cut_questions_are_counted() {
     let sandbox = Sandbox::new();
     sandbox.edit_split("train", |records| records[23]["question"] = vec!["red"; 200].into());
     let log = sandbox.log("train --data data --out run --epochs 1 --set objects.max_objects=4");
@@ -82,7 +83,45 @@ fn cut_questions_are_counted_and_the_worst_batch_comes_first() {
         log.contains("cuts the text of 1 of 24") && log.contains("objects of 24 of 24"),
         "{log}"
     );
-    assert!(log.find("largest micro-batch").unwrap() < log.find("epoch 1/1").unwrap());
+}
+
+/// Align-Dot, which notes how many objects its maps have.
+struct Watching(Arc<Mutex<Vec<usize>>>);
+
+impl Similarity<Cpu> for Watching {
+    fn similarity(
+        &self,
+        p: Tensor<Cpu, 2>,
+        t: Tensor<Cpu, 2>,
+        mask: Tensor<Cpu, 2, Bool>,
+    ) -> Tensor<Cpu, 1> {
+        self.0.lock().unwrap().push(p.dims()[1]);
+        Dot.similarity(p, t, mask)
+    }
+}
+
+#[test]
+fn the_largest_micro_batch_is_computed_first() {
+    let (sandbox, device, seen) =
+        (Sandbox::new(), Default::default(), Arc::<Mutex<Vec<_>>>::default());
+    // The last image gets 40 objects.
+    sandbox.edit_split("train", |records| {
+        records[21..].iter_mut().for_each(|record| record["objects"] = vec!["figure"; 40].into());
+    });
+    sandbox.edit_json("data/vcr1images/train/000007.json", |metadata| {
+        metadata["boxes"] = vec![metadata["boxes"][0].clone(); 40].into();
+    });
+    let _turn = seeded::<Cpu>(&device);
+    let mut settings = Settings::preset(PRESETS[0]).unwrap();
+    (settings.train.epochs, settings.train.batch) = (1, 1);
+    Training::<Cpu>::new(sandbox.path("data"), sandbox.path("run"), settings, &device)
+        .with_features(sandbox.path("features"))
+        .with_similarity(Watching(seen.clone()))
+        .run()
+        .unwrap();
+    // Each pass compares twice, and the first pass is the trial.
+    let seen = seen.lock().unwrap();
+    assert!(seen.len() == 2 * 25 && seen[0] == 41 && seen[2] < 41, "{seen:?}");
 }
 
 /// Align-Dot, but NaN in some steps. The trial of the worst batch counts as step 0.
@@ -104,10 +143,11 @@ impl Similarity<Cpu> for Failing {
 }
 
 /// Two epochs of twelve steps.
-fn train_failing(sandbox: &Sandbox, fails: fn(usize) -> bool) -> anyhow::Result<Run> {
+fn train_failing(sandbox: &Sandbox, lambda: f64, fails: fn(usize) -> bool) -> anyhow::Result<Run> {
     let _turn = seeded::<Cpu>(&Default::default());
     let mut settings = Settings::preset(PRESETS[0])?;
     (settings.train.epochs, settings.train.batch, settings.align.warmup_epochs) = (2, 2, 0.0);
+    settings.align.lambda = lambda;
     Training::<Cpu>::new(sandbox.path("data"), sandbox.path("run"), settings, &Default::default())
         .with_features(sandbox.path("features"))
         .with_similarity(Failing { calls: AtomicUsize::new(0), fails })
@@ -117,15 +157,44 @@ fn train_failing(sandbox: &Sandbox, fails: fn(usize) -> bool) -> anyhow::Result<
 #[test]
 fn a_step_without_a_finite_gradient_is_skipped_and_counted() {
     let sandbox = Sandbox::new();
-    train_failing(&sandbox, |step| step == 3).unwrap();
+    train_failing(&sandbox, 1.0, |step| step == 3).unwrap();
     let skipped = |line| serde_json::from_str::<Value>(line).unwrap()["skipped_steps"].clone();
     assert_eq!(sandbox.read("run/metrics.jsonl").lines().map(skipped).collect::<Vec<_>>(), [1, 0]);
+
+    let bytes = std::fs::read(sandbox.path("run/latest.safetensors")).unwrap();
+    let (_, header) = safetensors::SafeTensors::read_metadata(&bytes).unwrap();
+    let note: Value =
+        serde_json::from_str(&header.metadata().as_ref().unwrap()["vcr-train"]).unwrap();
+    assert_eq!(note["state"]["updates"]["shared.hidden.weight"], 23, "Adam counts only real steps");
+}
+
+#[test]
+fn a_loss_that_is_not_finite_is_not_logged_as_a_number() {
+    let sandbox = Sandbox::new();
+    train_failing(&sandbox, 0.0, |step| step == 3).unwrap();
+    let is_number =
+        |line| serde_json::from_str::<Value>(line).unwrap()["train"]["align_loss"].is_f64();
+    assert_eq!(
+        Vec::from_iter(sandbox.read("run/metrics.jsonl").lines().map(is_number)),
+        [false, true]
+    );
+}
+
+#[test]
+fn a_run_with_its_own_similarity_is_no_seed_of_the_built_in_one() {
+    let sandbox = Sandbox::new();
+    train_failing(&sandbox, 1.0, |_| false).unwrap();
+    sandbox.json("train --data data --out other --config run/config.toml --seed 1");
+    assert_eq!(
+        sandbox.json("report run other --out page.html")["rows"].as_array().unwrap().len(),
+        2
+    );
 }
 
 #[test]
 fn if_that_persists_the_run_stops_with_its_checkpoint_intact() {
     let sandbox = Sandbox::new();
-    let error = train_failing(&sandbox, |step| step > 12).unwrap_err();
+    let error = train_failing(&sandbox, 1.0, |step| step > 12).unwrap_err();
     assert!(error.to_string().contains("not finite"), "{error}");
     let epoch: Value = serde_json::from_str(&sandbox.read("run/metrics.jsonl")).unwrap();
     assert_eq!(sandbox.json("eval run"), epoch["val"]);

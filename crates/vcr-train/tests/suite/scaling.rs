@@ -25,6 +25,26 @@ fn two_replicas_make_the_update_of_one() {
     }
 }
 
+/// Batch norm sees one micro-batch at a time, so the replicas get the ones that one device has.
+#[test]
+fn two_replicas_make_tab_vcrs_update_from_the_same_micro_batches() {
+    let sandbox = Sandbox::new();
+    let options = format!("--preset scenes-tab-vcr {PLAIN_STEPS} --set train.micro_batch=4");
+    sandbox.train("one", &options);
+    sandbox.train("two", &format!("{options} --devices 0,1"));
+    let gap = distance(&sandbox, "one", "two");
+    assert!(gap < 1e-4, "{gap}");
+}
+
+/// The distance between two runs' weights, apart from any running statistics.
+fn distance(sandbox: &Sandbox, run: &str, other: &str) -> f32 {
+    let [ours, theirs] =
+        [run, other].map(|run| sandbox.weights(&format!("{run}/best.safetensors")));
+    let learnt = ours.iter().filter(|(name, _)| !name.contains("running"));
+    let pairs = learnt.flat_map(|(name, tensor)| tensor.1.iter().zip(&theirs[name].1));
+    pairs.map(|(a, b)| (a - b).powi(2)).sum::<f32>().sqrt()
+}
+
 /// Align-Dot, until one call crashes.
 struct Crashing(AtomicUsize);
 
@@ -52,15 +72,16 @@ fn a_failed_replica_ends_the_run() {
 
 #[test]
 fn bf16_keeps_f32_weights_and_follows_f32_closely() {
-    for preset in ALIGNED {
+    for preset in PRESETS {
         let sandbox = Sandbox::new();
         let options = format!("--preset {preset} {PLAIN_STEPS} --set train.batch=24");
         sandbox.train("f32", &options);
         sandbox.train("bf16", &format!("{options} --precision bf16"));
         sandbox.train("start", &format!("{options} --set optimizer.learning_rate=1e-20"));
-        let (gap, step) = (sandbox.weight_gap("f32", "bf16"), sandbox.weight_gap("f32", "start"));
+        let share = distance(&sandbox, "f32", "bf16") / distance(&sandbox, "f32", "start");
+        println!("{preset}: bf16 is off by {share:.3} of a step");
         // A first gradient is a small difference between similar candidates, so rounding shows.
-        assert!(gap > 1e-4 * step && gap < 0.3 * step, "{preset}: {gap} after a step of {step}");
+        assert!((1e-4..0.2).contains(&share), "{preset}: {share}");
     }
 }
 

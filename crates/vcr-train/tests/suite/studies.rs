@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Sandbox, assert_close, ended_with};
+use crate::support::{Sandbox, assert_close, ended_with, files};
 
 const QUICK: &str = "--data data --out study --set train.epochs=1 --set train.batch=8";
 
@@ -107,4 +107,30 @@ fn a_report_joins_seeds_and_overwrites_nothing_unasked() {
     let seeds: Vec<_> = rows.as_array().unwrap().iter().map(|row| row["seeds"].clone()).collect();
     assert_eq!(seeds, [json!(1), json!(2)]);
     sandbox.refuses("report a --out page.html", &["page.html", "--overwrite"]);
+}
+
+#[test]
+fn control_characters_never_pass() {
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        "design.toml",
+        "[[variants]]\nname = \"\\u001b[31mred\\u009b\"\ntable = \"a\\u0007\"",
+    );
+    let study = format!("study design.toml {QUICK} --seeds 1");
+    let mut outputs = vec![ended_with(0, &mut sandbox.command(&study))];
+    sandbox.edit_split("test", |records| records[0]["annot_id"] = "a\u{1b}[2J".into());
+    sandbox.train("run", "--epochs 1");
+    sandbox.json("predict run --out study/test.csv");
+    sandbox.edit_split("val", |records| records[0]["img_fn"] = "\u{1b}[2J\u{9b}.jpg".into());
+    for check in ["check --data data", "check --data data --json"] {
+        outputs.push(ended_with(1, &mut sandbox.command(check)));
+    }
+    let mut written = files(&sandbox.path("study"));
+    written.retain(|name, _| !name.starts_with("runs"));
+    let printed = outputs.into_iter().flat_map(|output| [output.stdout, output.stderr]);
+    for text in printed.chain(written.into_values()).map(|bytes| String::from_utf8(bytes).unwrap())
+    {
+        assert!(!text.contains(|c: char| c.is_control() && c != '\n'), "{text:?}");
+    }
+    assert_eq!(column(&sandbox, "study/results.csv", "variant"), [r"\u{1b}[31mred\u{9b}"]);
 }

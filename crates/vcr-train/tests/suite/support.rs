@@ -63,13 +63,18 @@ impl Sandbox {
         std::fs::write(self.path(name), content).unwrap();
     }
 
+    pub fn remove(&self, name: &str) {
+        std::fs::remove_file(self.path(name)).unwrap();
+    }
+
     pub fn copy_in(&self, from: &Path, name: &str) {
         std::fs::create_dir_all(self.path(name)).unwrap();
         for entry in from.read_dir().unwrap().map(Result::unwrap) {
             let name = format!("{name}/{}", entry.file_name().display());
-            match entry.path().is_dir() {
-                true => self.copy_in(&entry.path(), &name),
-                false => self.write(&name, std::fs::read(entry.path()).unwrap()),
+            if entry.path().is_dir() {
+                self.copy_in(&entry.path(), &name)
+            } else {
+                self.write(&name, std::fs::read(entry.path()).unwrap())
             }
         }
     }
@@ -101,6 +106,13 @@ impl Sandbox {
         let (_, message) = log.split_once("error: ").unwrap();
         assert!(words.iter().all(|word| message.contains(word)), "{words:?} not in: {message}");
         log
+    }
+
+    /// The same, and that no file in `folder` has changed.
+    pub fn refuses_and_keeps(&self, folder: &str, arguments: &str, words: &[&str]) {
+        let before = files(&self.path(folder));
+        self.refuses(arguments, words);
+        assert!(files(&self.path(folder)) == before, "`{arguments}` has changed {folder}");
     }
 
     pub fn train(&self, out: &str, options: &str) -> Value {
@@ -171,6 +183,20 @@ impl Sandbox {
         let text = TextEncoding::new(Vocabulary::learn(&split), Units::Pieces, 64);
         Examples::new(split, Arc::new(text), regions)
     }
+}
+
+/// Every visible file under a folder.
+pub fn files(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+    let mut found = BTreeMap::new();
+    for entry in folder.read_dir().into_iter().flatten().flatten() {
+        let (name, path) = (PathBuf::from(entry.file_name()), entry.path());
+        if path.is_dir() {
+            found.extend(files(&path).into_iter().map(|(inner, bytes)| (name.join(inner), bytes)));
+        } else if name != Path::new(".lock") {
+            found.extend(std::fs::read(path).map(|bytes| (name, bytes)));
+        }
+    }
+    found
 }
 
 pub fn ended_with(status: i32, command: &mut Command) -> Output {

@@ -1,8 +1,7 @@
 //! Kills, signals, a full disk and a second process cost a run nothing.
 
-use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -10,7 +9,7 @@ use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 use serde_json::Value;
 
-use crate::support::{Sandbox, ended_with};
+use crate::support::{Sandbox, ended_with, files};
 
 const RESTLESS: &str = "--data data --resume --epochs 3 --set train.batch=2 --set model.dropout=0.2 \
     --set schedule.kind=linear";
@@ -18,20 +17,6 @@ const RESTLESS: &str = "--data data --resume --epochs 3 --set train.batch=2 --se
 /// `KILLS=20` gives the long form of the tests that kill.
 fn kills() -> usize {
     std::env::var("KILLS").map_or(5, |count| count.parse().unwrap())
-}
-
-/// Every visible file under a folder.
-fn files(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
-    let mut found = BTreeMap::new();
-    for entry in folder.read_dir().into_iter().flatten().flatten() {
-        let (name, path) = (PathBuf::from(entry.file_name()), entry.path());
-        if path.is_dir() {
-            found.extend(files(&path).into_iter().map(|(inner, bytes)| (name.join(inner), bytes)));
-        } else if name != Path::new(".lock") {
-            found.extend(std::fs::read(path).map(|bytes| (name, bytes)));
-        }
-    }
-    found
 }
 
 /// Starts `command` again and again, and kills it a random while after `progress` has changed.
@@ -112,7 +97,7 @@ fn a_prepare_that_is_killed_and_repeated_ends_with_the_same_bytes() {
 }
 
 /// Returns a training process once it has finished an epoch, and the rest of its log.
-fn under_way(sandbox: &Sandbox, arguments: &str) -> (Child, impl Read + use<>) {
+pub fn under_way(sandbox: &Sandbox, arguments: &str) -> (Child, impl Read + use<>) {
     let mut child =
         sandbox.command(arguments).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
     let mut log = BufReader::new(child.stderr.take().unwrap());
@@ -120,7 +105,7 @@ fn under_way(sandbox: &Sandbox, arguments: &str) -> (Child, impl Read + use<>) {
     (child, log)
 }
 
-fn signal(child: &mut Child, name: &str) -> Option<i32> {
+pub fn signal(child: &mut Child, name: &str) -> Option<i32> {
     ended_with(0, Command::new("sh").args(["-c", &format!("kill -{name} {}", child.id())]));
     child.wait().unwrap().code()
 }
@@ -130,7 +115,9 @@ fn a_signal_saves_the_step_that_the_run_has_reached() {
     let sandbox = Sandbox::new();
     let train =
         "train --data data --out parts --resume --set train.batch=1 --set model.dropout=0.2";
-    for (name, status) in [("INT", 130), ("TERM", 143)] {
+    for (name, status) in
+        [("INT", 130), ("TERM", 143), ("USR1", 128 + libc::SIGUSR1), ("USR2", 128 + libc::SIGUSR2)]
+    {
         let (mut child, log) = under_way(&sandbox, &format!("{train} --epochs 100000"));
         assert_eq!(signal(&mut child, name), Some(status));
         assert!(std::io::read_to_string(log).unwrap().contains("--resume"));
