@@ -56,5 +56,11 @@ fn scenes_are_recognised_past_a_wrong_first_line() {
         records[0] = json!({});
         records[1]["evidence_object"] = 0.into();
     });
+    assert!(!Split::is_generated(dataset.folder(), "val"), "real data may name its evidence");
+    dataset.edit_records(|records| {
+        records[0] = json!({});
+        records[1]["evidence_object"] = 0.into();
+        records[1]["objects"] = json!(["figure", "figure"]);
+    });
     assert!(Split::is_generated(dataset.folder(), "val"));
 }

@@ -114,7 +114,8 @@ impl BertConfig {
         let config = Self::read_config(folder)?;
         let renames = [
             (r"^bert\.", ""),
-            (r"\.LayerNorm\.", ".norm."),
+            (r"\.LayerNorm\.(weight|gamma)$", ".norm.gamma"),
+            (r"\.LayerNorm\.(bias|beta)$", ".norm.beta"),
             (r"\.attention\.self\.", ".attention."),
             (r"\.intermediate\.dense\.", ".intermediate."),
         ];

@@ -1,6 +1,6 @@
-//! The initial weights of R2C, TAB-VCR and VL-BERT's head.
+//! Initial weights that Burn's initialisers lack.
 
-use burn::module::Param;
+use burn::module::{Param, ParamId};
 use burn::nn::{Initializer, Linear, LinearConfig};
 use burn::prelude::*;
 use burn::tensor::Distribution;
@@ -10,6 +10,16 @@ pub fn xavier<B: Backend>(inputs: usize, outputs: usize, device: &B::Device) -> 
     let config = LinearConfig::new(inputs, outputs).with_bias(false);
     let weights = config.with_initializer(Initializer::XavierUniform { gain: 1.0 }).init(device);
     Linear { bias: Some(Initializer::Zeros.init([outputs], device)), ..weights }
+}
+
+/// A layer that multiplies by `scale`. Like Burn's, its weight is made when it is first used.
+pub fn identity<B: Backend>(width: usize, scale: f64, device: &B::Device) -> Linear<B> {
+    let init = move |device: &B::Device, learns| {
+        (Tensor::eye(width, device) * scale).set_require_grad(learns)
+    };
+    let weight =
+        Param::uninitialized(ParamId::new(), init, device.clone(), true, [width; 2].into());
+    Linear { weight, bias: None }
 }
 
 /// Orthonormal rows, of which there are at most as many as columns. Burn's initialiser takes a

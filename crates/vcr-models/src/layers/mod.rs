@@ -31,7 +31,7 @@ pub(crate) use dense::{
 pub(crate) use encoder::{Encoder, present};
 pub use encoder::{Loss, MAX_POSITIONS, Maps};
 pub(crate) use grounding::{Grounding, dropout_by_sentence};
-pub(crate) use initializers::{orthogonal, xavier};
+pub(crate) use initializers::{identity, orthogonal, xavier};
 pub(crate) use lstm::BiLstm;
 pub(crate) use objects::ObjectRows;
 pub(crate) use packing::{Packing, key_bias, padded_rows};

@@ -107,6 +107,8 @@ impl State {
         for line in lines {
             (state.epoch, state.step) = (line.epoch.saturating_sub(1), line.step);
             state.validated(line.val, line.partial, &settings.schedule);
+            // Weights that were only scored have the line of epoch 0.
+            state.epoch = state.epoch.min(line.epoch);
         }
         state
     }

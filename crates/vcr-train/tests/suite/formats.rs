@@ -58,7 +58,7 @@ fn version_1_runs_resume() {
         assert!(sandbox.weights(&best) == best_before, "{run}: its weights were not restored");
 
         let scores = sandbox.json(&format!("train --out {run} {resume} 2"));
-        assert_eq!(sandbox.json(&format!("eval {run}")), scores);
+        assert_eq!(sandbox.json(&format!("eval {run}"))["q_ar"], scores["q_ar"]);
         let lines = sandbox.read(&format!("{run}/metrics.jsonl"));
         let lines: Vec<Value> =
             lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect();

@@ -136,7 +136,6 @@ fn a_resnet_loads_under_either_names_and_nothing_in_its_folder_is_ignored() {
         }
     };
     sandbox.edit_weights(file, |weights| {
-        weights.retain(|name, _| !name.ends_with("num_batches_tracked"));
         *weights = weights.iter().map(|(name, tensor)| (renamed(name), tensor.clone())).collect();
     });
     assert!(features(&sandbox, options) == expected);

@@ -74,14 +74,17 @@ fn a_failed_replica_ends_the_run() {
 fn bf16_keeps_f32_weights_and_follows_f32_closely() {
     for preset in PRESETS {
         let sandbox = Sandbox::new();
-        let options = format!("--preset {preset} {PLAIN_STEPS} --set train.batch=24");
+        // At random weights, the gradient is a small difference between similar candidates, and
+        // mostly shows which ReLUs rounding has flipped. So the step is from trained ones.
+        sandbox.train("trained", &format!("--preset {preset} --epochs 12"));
+        let options =
+            format!("--init trained/latest.safetensors {PLAIN_STEPS} --set train.batch=24");
         sandbox.train("f32", &options);
         sandbox.train("bf16", &format!("{options} --precision bf16"));
-        sandbox.train("start", &format!("{options} --set optimizer.learning_rate=1e-20"));
+        sandbox.train("start", &format!("{options} --epochs 0"));
         let share = distance(&sandbox, "f32", "bf16") / distance(&sandbox, "f32", "start");
         println!("{preset}: bf16 is off by {share:.3} of a step");
-        // A first gradient is a small difference between similar candidates, so rounding shows.
-        assert!((1e-4..0.2).contains(&share), "{preset}: {share}");
+        assert!((1e-4..0.15).contains(&share), "{preset}: {share}");
     }
 }
 

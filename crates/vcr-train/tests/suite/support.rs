@@ -162,6 +162,8 @@ impl Sandbox {
 
     pub fn edit_weights(&self, name: &str, edit: impl FnOnce(&mut Weights)) {
         let mut weights = self.weights(name);
+        // These are integers, and nothing reads them.
+        weights.retain(|name, _| !name.ends_with("num_batches_tracked"));
         edit(&mut weights);
         let views = weights.iter().map(|(name, (shape, values))| {
             (

@@ -9,7 +9,6 @@
 
 mod spans;
 
-use burn::module::Param;
 use burn::nn::{Dropout, DropoutConfig, Embedding, EmbeddingConfig, Linear, LinearConfig};
 use burn::prelude::*;
 use burn::tensor::activation::relu;
@@ -18,7 +17,7 @@ use vcr_data::batch::{CLASSES, InputShape, TaskInput};
 use crate::error::{require_dropout, require_even_size, require_size};
 use crate::layers::{
     BiLstm, Grounding, LayerNorm, ObjectRows, dropout, dropout_by_sentence, exact_linear,
-    exact_product, linear, max_over_rows, select_rows, xavier,
+    exact_product, identity, linear, max_over_rows, select_rows, xavier,
 };
 use crate::{Backbone, Needs, Prediction, Result, masked_softmax};
 use spans::Spans;
@@ -100,12 +99,7 @@ impl R2cConfig {
             span_encoder: lstm(shape.word_width.unwrap_or(word_width) + width),
             span_attention: bilinear(),
             object_attention: if self.tag_grounding {
-                Linear {
-                    weight: Param::from_tensor(
-                        Tensor::eye(width, device) * (OWN_AFFINITY / width as f64),
-                    ),
-                    bias: None,
-                }
+                identity(width, OWN_AFFINITY / width as f64, device)
             } else {
                 bilinear()
             },

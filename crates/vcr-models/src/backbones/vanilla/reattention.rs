@@ -6,12 +6,11 @@
 //! c_i  = Σ_t b_t a_ti
 //! ```
 
-use burn::module::Param;
 use burn::nn::{Linear, LinearConfig};
 use burn::prelude::*;
 
 use super::VanillaConfig;
-use crate::layers::{ObjectRows, Text, exact_product, linear, product};
+use crate::layers::{ObjectRows, Text, exact_product, identity, linear, product};
 use crate::masked_softmax;
 
 /// Which steps of re-attention are learnt.
@@ -52,11 +51,7 @@ impl<B: Backend> Affinity<B> {
         /// A normalised vector's affinity with itself: decisive, but short of saturation.
         const OWN_AFFINITY: f64 = 7.0;
         let scale = (OWN_AFFINITY / (width as f64).sqrt()).sqrt();
-        let projection = || Linear {
-            weight: Param::from_tensor(Tensor::eye(width, device) * scale),
-            bias: None,
-        };
-        Self { tokens: projection(), others: projection() }
+        Self { tokens: identity(width, scale, device), others: identity(width, scale, device) }
     }
 
     /// Returns vectors whose products with the token states are the affinities: there are far
