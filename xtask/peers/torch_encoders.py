@@ -16,15 +16,17 @@ from torch.nn.utils.rnn import pad_sequence
 from torchvision.models import resnet50
 from torchvision.ops import roi_align
 from torchvision.transforms.functional import normalize, to_tensor
-from transformers import BertConfig, BertModel, logging
+from transformers import BertConfig, BertModel, SiglipModel, logging
 
 from torch_rounds import Round
+from torch_siglip import pool_regions
 
 Record = dict[str, Any]
 Encode = Callable[[Path, list[Record]], list[Tensor]]
 
 SEQUENCES_PER_PASS = 64
 IMAGES_PER_PASS = {"cpu": 1, "cuda": 16}
+SENTENCES_PER_PASS = {"cpu": 16, "cuda": 256}
 CANVAS = (768, 384)
 
 
@@ -127,20 +129,57 @@ def region_encoder(round_: Round) -> Encode:
     return encode
 
 
+def siglip_encoder(round_: Round) -> Encode:
+    encoder, device = round_.folder / "encoder", round_.device
+    model = SiglipModel.from_pretrained(encoder, attn_implementation="sdpa").to(device)
+    tokenizer = Tokenizer.from_file(str(encoder / "tokenizer.json"))
+    tokenizer.enable_padding(length=64)
+    tokenizer.enable_truncation(64)
+
+    def text(sentence: list[str | list[int]]) -> str:
+        return " ".join(token if isinstance(token, str) else "person" for token in sentence)
+
+    def load(images: Path, record: Record) -> tuple[Tensor, Tensor]:
+        picture = Image.open(images / record["img_fn"]).convert("RGB")
+        boxes = json.loads((images / record["metadata_fn"]).read_text())["boxes"]
+        regions = torch.tensor([[0, 0, *picture.size], *(box[:4] for box in boxes)])
+        pixels = to_tensor(picture.resize((224, 224), Image.Resampling.BICUBIC)) * 2 - 1
+        return pixels, regions / torch.tensor(picture.size * 2)
+
+    def encode(folder: Path, records: list[Record]) -> list[Tensor]:
+        images, features = list({record["img_fn"]: record for record in records}.values()), []
+        with ThreadPoolExecutor(round_.threads) as pool:
+            for start in range(0, len(images), 16):
+                some = images[start : start + 16]
+                loaded = pool.map(lambda image: load(folder / "vcr1images", image), some)
+                pixels, boxes = zip(*loaded, strict=True)
+                states = model.vision_model(torch.stack(pixels).to(device)).last_hidden_state
+                for patches, own in zip(states, boxes, strict=True):
+                    features.append(pool_regions(model.vision_model.head, patches, own.to(device)))
+        each = ([r["question"], *r["answer_choices"], *r["rationale_choices"]] for r in records)
+        distinct = list({text(sentence) for sentences in each for sentence in sentences})
+        ids = torch.tensor([encoding.ids for encoding in tokenizer.encode_batch(distinct)])
+        for some_ids in ids.split(SENTENCES_PER_PASS[device]):
+            features.append(model.text_model(some_ids.to(device)).pooler_output)
+        return [rows.half().cpu() for rows in features]
+
+    return encode
+
+
 @torch.no_grad()
 def main() -> None:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     round_ = Round()
-    is_words = round_.work == "words"
-    encode = (word_encoder if is_words else region_encoder)(round_)
+    encoders = {"words": word_encoder, "regions": region_encoder, "siglip": siglip_encoder}
+    encode = encoders[round_.work](round_)
     counts = []
 
     def prepare(folder: Path) -> None:
         records = list(map(json.loads, (folder / "train.jsonl").read_text().splitlines()))
         features = encode(folder, records)
         save_file({"values": torch.cat(features)}, folder / "peer.safetensors")
-        counts.append(len(records) if is_words else len(features))
+        counts.append(len(features) if round_.work == "regions" else len(records))
 
     prepare(round_.folder / "warm-up")
     seconds = round_.seconds(lambda: prepare(round_.folder))

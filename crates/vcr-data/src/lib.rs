@@ -1,6 +1,6 @@
 //! The Visual Commonsense Reasoning dataset: what is on disk and how it becomes a Burn batch.
 //!
-//! A [`Split`] holds the [`Record`]s of one `.jsonl` file. Frozen features live in a
+//! A [`Split`] holds the [`Record`]s of one file, in VCR's format or a plain one. Frozen features live in a
 //! [`store::FeatureStore`]. [`batch::Examples`] joins the two into batches that pair both tasks
 //! over one object list.
 
@@ -15,6 +15,7 @@ pub mod scenes;
 pub mod store;
 mod text;
 
+pub use dataset::detections::{Detections, Object};
 pub use dataset::images::{AnnotatedImage, ImageCheck};
 pub use dataset::metadata::Metadata;
 pub use dataset::outlines::{Outline, read_outlines};

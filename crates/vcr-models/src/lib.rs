@@ -14,7 +14,7 @@ mod needs;
 mod weights;
 
 pub use backbone::{Backbone, Prediction};
-pub use backbones::{Model, ModelConfig, r2c, tab_vcr, uniter, vanilla, vl_bert};
+pub use backbones::{Model, ModelConfig, r2c, siglip, tab_vcr, uniter, vanilla, vl_bert};
 pub use error::{Error, Result};
 pub use kernels::with_fixed_weights;
 pub use layers::{Precision, masked_softmax};

@@ -18,6 +18,10 @@ pub struct Needs {
     pub reads_text: bool,
     /// Whether it can read a frozen BERT's word features in place of token ids.
     pub reads_word_features: bool,
+    /// Whether it needs SigLIP's vector of each [sentence](vcr_data::batch::TaskInput::sentences).
+    pub reads_sentences: bool,
+    /// Whether its scores mean something before any training.
+    pub is_zero_shot: bool,
     /// The most word pieces that a candidate may have.
     pub max_pieces: usize,
     /// Whether it returns attention maps, without which it cannot be aligned.
@@ -62,6 +66,8 @@ impl Default for Needs {
             units: Units::Pieces,
             reads_text: false,
             reads_word_features: true,
+            reads_sentences: false,
+            is_zero_shot: false,
             max_pieces: MAX_POSITIONS,
             has_maps: true,
             has_shifts: true,

@@ -18,6 +18,7 @@ mod process;
 
 pub mod backend;
 mod cli;
+mod detection;
 mod evaluation;
 mod inputs;
 mod report;
@@ -29,10 +30,12 @@ mod training;
 #[doc(hidden)]
 pub use cli::Allocator;
 pub use cli::{main, print_events};
+pub use detection::ObjectDetector;
 pub use evaluation::{
-    Drops, Evaluation, Faithfulness, Judged, Question, Reply, Scores, Verdict, score_file,
+    Drops, Evaluation, Faithfulness, Judged, Loss, Question, Reliance, Reply, Scores, Verdict,
+    score_file,
 };
-pub use inputs::{CheckReport, SplitReport, check, prepare, prepare_part};
+pub use inputs::{CheckReport, Images, SplitReport, check, prepare, prepare_part};
 pub use process::{
     Event, Interrupted, Subscription, checkpoint_on_signals, keep_freed_memory, subscribe,
 };

@@ -1,4 +1,4 @@
-//! Folders of random weights that load as BERT and as ResNet-50.
+//! Folders of random weights that load as BERT, SigLIP and ResNet-50.
 
 use std::fs;
 use std::path::Path;
@@ -59,6 +59,51 @@ pub fn write_bert(folder: &Path, width: usize, layers: usize) -> Result<()> {
     write_tokenizer(&folder.join("tokenizer.json"))
 }
 
+/// SigLIP-base is 768 wide and has 12 layers in each tower.
+pub fn write_siglip(folder: &Path, width: usize, layers: usize) -> Result<()> {
+    let (mut weights, tokens) = (Weights::default(), WORDS + 4);
+    let mlp = |weights: &mut Weights, name: &str| {
+        weights.linear(&format!("{name}.mlp.fc1"), width, 4 * width);
+        weights.linear(&format!("{name}.mlp.fc2"), 4 * width, width);
+    };
+    for (tower, positions, norm) in
+        [("text_model", 64, "final_layer_norm"), ("vision_model", 196, "post_layernorm")]
+    {
+        weights.matrix(&format!("{tower}.embeddings.position_embedding"), &[positions, width]);
+        for layer in (0..layers).map(|layer| format!("{tower}.encoder.layers.{layer}")) {
+            for part in ["q", "k", "v", "out"] {
+                weights.linear(&format!("{layer}.self_attn.{part}_proj"), width, width);
+            }
+            weights.norm(&format!("{layer}.layer_norm1"), width);
+            weights.norm(&format!("{layer}.layer_norm2"), width);
+            mlp(&mut weights, &layer);
+        }
+        weights.norm(&format!("{tower}.{norm}"), width);
+    }
+    weights.matrix("text_model.embeddings.token_embedding", &[tokens, width]);
+    weights.linear("text_model.head", width, width);
+    weights.matrix("vision_model.embeddings.patch_embedding", &[width, 3, 16, 16]);
+    weights.constant("vision_model.embeddings.patch_embedding.bias".into(), width, 0.0);
+    weights.scaled("vision_model.head.probe".into(), &[1, 1, width]);
+    weights.scaled("vision_model.head.attention.in_proj_weight".into(), &[3 * width, width]);
+    weights.constant("vision_model.head.attention.in_proj_bias".into(), 3 * width, 0.0);
+    weights.linear("vision_model.head.attention.out_proj", width, width);
+    weights.norm("vision_model.head.layernorm", width);
+    mlp(&mut weights, "vision_model.head");
+    weights.write(folder)?;
+    let mut tower = json!({
+        "hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": layers,
+        "num_attention_heads": width.div_ceil(64),
+    });
+    let mut config = json!({"model_type": "siglip", "vision_config": tower});
+    tower["vocab_size"] = tokens.into();
+    config["text_config"] = tower;
+    fs::write(folder.join("config.json"), config.to_string())?;
+    fs::write(folder.join("preprocessor_config.json"), json!({"resample": 3}).to_string())?;
+    fs::write(folder.join("tokenizer_config.json"), json!({"pad_token": "[PAD]"}).to_string())?;
+    write_tokenizer(&folder.join("tokenizer.json"))
+}
+
 pub fn write_resnet(folder: &Path) -> Result<()> {
     let (mut weights, mut inputs) = (Weights::default(), 64);
     weights.convolution("conv1", "bn1", [64, 3, 7, 7]);
@@ -86,12 +131,16 @@ pub fn write_resnet(folder: &Path) -> Result<()> {
 struct Weights(Vec<(String, Vec<usize>, Vec<f32>)>);
 
 impl Weights {
-    /// Scaled so that activations neither vanish nor overflow f16.
     fn matrix(&mut self, name: &str, shape: &[usize]) {
+        self.scaled(format!("{name}.weight"), shape);
+    }
+
+    /// Scaled so that activations neither vanish nor overflow f16.
+    fn scaled(&mut self, name: String, shape: &[usize]) {
         let inputs: usize = shape[1..].iter().product();
         let scale = (3.0 / inputs as f32).sqrt();
         let values = noise().map(|value| value * scale).take(shape[0] * inputs).collect();
-        self.0.push((format!("{name}.weight"), shape.to_vec(), values));
+        self.0.push((name, shape.to_vec(), values));
     }
 
     fn constant(&mut self, name: String, width: usize, value: f32) {

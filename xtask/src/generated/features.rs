@@ -25,15 +25,18 @@ impl Stores {
     pub const FULL_WIDTH: Self = Self { regions: 2048, words: 768 };
 }
 
-/// The `train` split in `folder`. Its stores, `regions` and `words`, are written there once.
+/// The `train` split in `folder`. Its stores, such as `regions` and `words`, are written there once.
 pub fn examples(folder: &Path, settings: &Settings, widths: Stores) -> Result<Examples> {
     let (split, tokenizer) = (Split::read(folder, "train")?, folder.join("tokenizer.json"));
     write_tokenizer(&tokenizer)?;
     let has_words = settings.text.input == TextInput::Features;
-    let units = if has_words { Units::Words } else { Units::Pieces };
-    let text = TextEncoding::new(Vocabulary::read(&tokenizer)?, units, settings.text.max_pieces);
+    let has_sentences = settings.text.input == TextInput::Sentences;
+    let units = if has_words || has_sentences { Units::Words } else { Units::Pieces };
+    let text = TextEncoding::new(Vocabulary::read(&tokenizer)?, units, settings.text.max_pieces)
+        .with_text(settings.model.needs().reads_text);
 
-    let width = Examples::region_store_width(widths.regions);
+    let width =
+        Examples::region_store_width(if has_sentences { widths.words } else { widths.regions });
     let regions = store(folder, Manifest::new("regions", split.image_count(), width), |image| {
         split.first_record_of(image).objects.len() + 1
     })?;
@@ -46,8 +49,16 @@ pub fn examples(folder: &Path, settings: &Settings, widths: Stores) -> Result<Ex
                 .sum()
         })
     });
+    let sentences = has_sentences.then(|| {
+        store(
+            folder,
+            Manifest::new("sentences", split.distinct_sentences().len(), widths.words),
+            |_| 1,
+        )
+    });
     let examples = Examples::new(split, Arc::new(text), regions)
         .with_max_objects(settings.objects.max_objects);
+    let examples = sentences.transpose()?.into_iter().fold(examples, Examples::with_sentences);
     Ok(words.transpose()?.into_iter().fold(examples, Examples::with_word_features))
 }
 

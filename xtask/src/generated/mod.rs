@@ -6,7 +6,7 @@ mod encoders;
 mod features;
 
 pub use dataset::{Dataset, Lengths};
-pub use encoders::{write_bert, write_resnet};
+pub use encoders::{write_bert, write_resnet, write_siglip};
 pub use features::{Stores, examples};
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};

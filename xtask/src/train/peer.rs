@@ -25,7 +25,7 @@ impl Peer {
     }
 
     pub fn run(&self, folder: &Path, request: &Request, ours: &Outcome) -> Result<Outcome> {
-        if matches!(request.work, Work::Words | Work::Regions) {
+        if matches!(request.work, Work::Words | Work::Regions | Work::Siglip) {
             return self.script("torch_encoders.py", folder);
         }
         let examples = generated::examples(folder, &request.settings, Stores::FULL_WIDTH)?;

@@ -24,6 +24,8 @@ pub enum Work {
     Eval,
     Words,
     Regions,
+    /// Both towers.
+    Siglip,
 }
 
 pub struct Workload {
@@ -55,6 +57,7 @@ pub fn all(on_gpu: bool) -> Vec<Workload> {
         row("eval-uniter", Work::Eval, "uniter", [48, 2400]),
         row("prepare-words", Work::Words, "vanilla", [64, 3200]),
         row("prepare-regions", Work::Regions, "vanilla", [64, 640]),
+        row("prepare-siglip", Work::Siglip, "siglip", [24, 1600]),
     ]
 }
 
@@ -85,10 +88,16 @@ impl Workload {
                 settings.text = Default::default();
                 dataset.picture = [1920, 1080];
             }
+            Work::Siglip => {
+                generated::write_siglip(&encoder, 768, 12)?;
+                settings.objects.encoder = encoder.display().to_string();
+                settings.text.model = encoder.display().to_string();
+                dataset.picture = [1920, 1080];
+            }
             Work::Train | Work::Proof | Work::Eval => {}
         }
         dataset.write(folder, "train")?;
-        if matches!(self.work, Work::Words | Work::Regions) {
+        if matches!(self.work, Work::Words | Work::Regions | Work::Siglip) {
             Dataset { questions: 1, ..dataset }.write(&folder.join(WARM_UP), "train")?;
         } else {
             generated::examples(folder, &settings, Stores::FULL_WIDTH)?;

@@ -114,7 +114,7 @@ impl Job for Worker {
     fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<()> {
         let at_start = memory("self", "VmRSS");
         let outcome = match self.request.work {
-            Work::Words | Work::Regions => {
+            Work::Words | Work::Regions | Work::Siglip => {
                 self.run_prepare::<B::InnerBackend>(&self.request.settings, device)?
             }
             _ => self.run_model::<B>(device)?,

@@ -26,6 +26,8 @@ enum Words {
 pub struct Extent {
     /// The tokens of its longest candidate, plus its objects and the rows of any other input.
     pub length: usize,
+    /// Its answers and its rationales. Only questions with the same numbers can share a batch.
+    pub choices: [usize; 2],
     /// Whether a length limit cut its text.
     pub text_is_cut: bool,
     /// Whether the object limit cut its objects.
@@ -38,6 +40,7 @@ pub struct Examples {
     text: Arc<TextEncoding>,
     regions: Regions,
     words: Option<Words>,
+    sentences: Option<FeatureStore>,
     image_inputs: Vec<(String, FeatureStore)>,
     padding: Padding,
 }
@@ -56,6 +59,7 @@ impl Examples {
             text,
             regions,
             words: None,
+            sentences: None,
             image_inputs: Vec::new(),
             padding: Padding::Exact,
         }
@@ -76,6 +80,11 @@ impl Examples {
         encode: impl Fn(&[Phrasing]) -> Vec<Vec<f16>> + Send + Sync + 'static,
     ) -> Self {
         Self { words: Some(Words::Computed { width, encode: Box::new(encode) }), ..self }
+    }
+
+    /// Adds frozen vectors: one entry of one row for each of [`Split::distinct_sentences`].
+    pub fn with_sentences(self, sentences: FeatureStore) -> Self {
+        Self { sentences: Some(sentences), ..self }
     }
 
     /// Adds an input of a backbone's own. `store` has the same number of rows for each image.
@@ -124,7 +133,9 @@ impl Examples {
             Words::Stored(store) => store.manifest().width,
             Words::Computed { width, .. } => *width,
         });
-        self.text.input_shape(self.regions.store.manifest().width - CORNERS, word_width)
+        self.text
+            .input_shape(self.regions.store.manifest().width - CORNERS, word_width)
+            .with_sentence_width(self.sentences.as_ref().map(|store| store.manifest().width))
     }
 
     /// The size of every question, with its rationales under the correct answer or, without
@@ -137,6 +148,7 @@ impl Examples {
                 let (tokens, text_is_cut) = self.text.longest_candidate(record, counts);
                 Extent {
                     length: tokens + self.region_count(question) + image_rows,
+                    choices: record.choice_counts(),
                     text_is_cut,
                     objects_are_cut: record.objects.len() > self.regions.max_objects,
                 }
@@ -217,10 +229,32 @@ impl Examples {
         objects: Objects<B>,
     ) -> Result<TaskInput<B>> {
         let mut candidates = Vec::new();
-        for &(question, task) in asked {
-            candidates.extend(self.candidates(question, task)?);
+        for (earlier, &(question, task)) in asked.iter().enumerate() {
+            let own = self.candidates(question, task)?;
+            if candidates.len() != earlier * own.len() {
+                let message = "has another number of choices than the others in its batch; group the questions by `Extent::choices`";
+                return Err(Problem::new(&self.split.path(), message)
+                    .on_line(self.split.records()[question].line)
+                    .into());
+            }
+            candidates.extend(own);
         }
-        let input = TaskInput::new(objects, candidates, self.padding);
+        let mut input = TaskInput::new(objects, candidates, self.padding);
+        if input.candidates.is_empty() {
+            return Ok(input);
+        }
+        if let Some(store) = &self.sentences {
+            let places = || {
+                asked
+                    .iter()
+                    .flat_map(|&(question, task)| self.split.sentence_places(question, task))
+            };
+            store.will_read(places().flatten());
+            let vectors =
+                places().map(|place| place.map(|place| store.entry_of_rows(place, 1)).transpose());
+            input =
+                input.with_sentences(&vectors.collect::<Result<Vec<_>>>()?, store.manifest().width);
+        }
         Ok(match &self.words {
             None => input,
             Some(Words::Stored(store)) => {

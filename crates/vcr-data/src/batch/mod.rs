@@ -19,6 +19,8 @@ pub use objects::{Objects, region_entry};
 pub use padding::Padding;
 pub use text::{Candidate, CandidateText, Piece, TextEncoding, Units};
 
+use crate::Task;
+
 /// The sizes that a model needs to know before it sees a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
@@ -27,12 +29,22 @@ pub struct InputShape {
     pub object_width: usize,
     /// Frozen features per word, if there are any.
     pub word_width: Option<usize>,
+    /// Frozen features per sentence, if there are any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sentence_width: Option<usize>,
     /// One more than the largest token id.
     pub token_ids: usize,
     /// The id of `[CLS]`.
     pub class_id: u32,
     /// The id of `[SEP]`.
     pub separator_id: u32,
+}
+
+impl InputShape {
+    /// The same with a vector of this width for each sentence, or with none.
+    pub fn with_sentence_width(self, sentence_width: Option<usize>) -> Self {
+        Self { sentence_width, ..self }
+    }
 }
 
 /// Everything that a model may see of one task: no label, and nothing of the other task.
@@ -47,6 +59,9 @@ pub struct TaskInput<B: Backend> {
     /// `[tokens, width]`: frozen features of all candidates' [`tokens`](Candidate::tokens), in
     /// order, with any filler after the last.
     pub word_features: Option<Tensor<B, 2>>,
+    /// `[candidates, 3, width]`: frozen vectors of the question, of the given answer (zeros for
+    /// Q→A) and of the response.
+    pub sentences: Option<Tensor<B, 3>>,
     /// `[batch, rows, width]` for each input of the backbone's own, by its name.
     pub image_inputs: BTreeMap<String, Tensor<B, 3>>,
     /// How a model should round the sizes that it derives.
@@ -72,7 +87,14 @@ pub struct PaddedText<B: Backend> {
 impl<B: Backend> TaskInput<B> {
     /// `candidates` holds the same number for each question.
     pub fn new(objects: Objects<B>, candidates: Vec<Candidate>, padding: Padding) -> Self {
-        Self { objects, candidates, word_features: None, image_inputs: BTreeMap::new(), padding }
+        Self {
+            objects,
+            candidates,
+            word_features: None,
+            sentences: None,
+            image_inputs: BTreeMap::new(),
+            padding,
+        }
     }
 
     /// Adds frozen word features: rows of `width`, in any number of parts.
@@ -86,6 +108,16 @@ impl<B: Backend> TaskInput<B> {
         }
         let features = Tensor::from_data(TensorData::new(values, [rows, width]), &self.device());
         Self { word_features: Some(features), ..self }
+    }
+
+    /// Adds frozen vectors of `width` for the [sentences](crate::Record::written_out).
+    pub fn with_sentences(self, vectors: &[Option<&[f16]>], width: usize) -> Self {
+        let mut values = vec![0.0; vectors.len() * width];
+        for (row, vector) in values.chunks_mut(width).zip(vectors) {
+            vector.iter().for_each(|vector| vector.convert_to_f32_slice(row));
+        }
+        let values = TensorData::new(values, [self.candidates.len(), 3, width]);
+        Self { sentences: Some(Tensor::from_data(values, &self.device())), ..self }
     }
 
     /// Adds an input of the backbone's own: for each question, the same number of rows of `width`.
@@ -162,7 +194,7 @@ impl<B: Backend> TaskInput<B> {
 pub struct Batch<B: Backend> {
     /// Q→A.
     pub answers: TaskInput<B>,
-    /// QA→R, given the correct answer.
+    /// QA→R, given the correct answer. It has no candidates if the dataset has no rationales.
     pub rationales: TaskInput<B>,
     /// `[batch]`
     pub answer_labels: Tensor<B, 1, Int>,
@@ -171,16 +203,26 @@ pub struct Batch<B: Backend> {
 }
 
 impl<B: Backend> Batch<B> {
+    /// Q→A and, if there are rationales, QA→R, each with its input and its labels. The task's
+    /// answer is a placeholder, since each question has its own.
+    pub fn tasks(&self) -> impl Iterator<Item = (Task, &TaskInput<B>, &Tensor<B, 1, Int>)> {
+        let answers = (Task::Answer, &self.answers, &self.answer_labels);
+        let rationales = (Task::Rationale(0), &self.rationales, &self.rationale_labels);
+        [answers, rationales].into_iter().filter(|task| !task.1.candidates.is_empty())
+    }
+
     /// Moves a batch that a worker thread has made on the host to the backend that computes.
     pub fn into_backend<T: Backend>(self, device: &T::Device) -> Batch<T> {
         let Self { answers, rationales, answer_labels, rationale_labels } = self;
-        let TaskInput { objects, candidates, word_features, image_inputs, padding } = answers;
+        let TaskInput { objects, candidates, word_features, sentences, image_inputs, padding } =
+            answers;
         // Without a second owner, the host's buffers move and are not copied.
         drop((rationales.objects, rationales.image_inputs));
         let answers = TaskInput {
             objects: objects.into_backend(device),
             candidates,
             word_features: word_features.map(|words| transfer(words, device)),
+            sentences: sentences.map(|vectors| transfer(vectors, device)),
             image_inputs: (image_inputs.into_iter())
                 .map(|(name, rows)| (name, transfer(rows, device)))
                 .collect(),
@@ -190,6 +232,7 @@ impl<B: Backend> Batch<B> {
             objects: answers.objects.clone(),
             candidates: rationales.candidates,
             word_features: rationales.word_features.map(|words| transfer(words, device)),
+            sentences: rationales.sentences.map(|vectors| transfer(vectors, device)),
             image_inputs: answers.image_inputs.clone(),
             padding,
         };

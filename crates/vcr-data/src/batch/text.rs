@@ -117,6 +117,7 @@ impl TextEncoding {
         InputShape {
             object_width,
             word_width,
+            sentence_width: None,
             token_ids: self.vocabulary.size()
                 + if self.units == Units::Pieces { PERSON_TOKENS } else { 0 },
             class_id: self.vocabulary.class(),

@@ -58,16 +58,29 @@ impl File {
 impl Metadata {
     /// Reads a VCR metadata file.
     pub fn read(path: &Path) -> Result<Self> {
-        let file: File = parse_metadata(path)?;
+        Ok(Self::checked(parse_metadata(path)?, path)?)
+    }
+
+    /// Checks boxes from elsewhere by the same rules. `path` only names them in the problem.
+    pub(crate) fn of_boxes(
+        (width, height): (u32, u32),
+        boxes: &[[f32; 4]],
+        path: &Path,
+    ) -> Result<Self, Problem> {
+        let boxes = boxes.iter().map(Vec::from).collect();
+        Self::checked(File { width: Whole(width), height: Whole(height), boxes, names: None }, path)
+    }
+
+    fn checked(file: File, path: &Path) -> Result<Self, Problem> {
         if let Some(fault) = object_count_fault(file.boxes.len()) {
-            return Err(Problem::new(path, fault).in_field("boxes").into());
+            return Err(Problem::new(path, fault).in_field("boxes"));
         }
         let (width, height) = (file.width.0, file.height.0);
         if file.has_shares() {
             let message = format!(
                 "all lie in the first pixel, so they look like shares of the image; multiply x by {width} and y by {height}"
             );
-            return Err(Problem::new(path, message).in_field("boxes").into());
+            return Err(Problem::new(path, message).in_field("boxes"));
         }
         let names = file.names.clone().unwrap_or_default();
         let mut metadata = Self { width, height, boxes: Vec::new(), names, clipped: 0 };
@@ -78,11 +91,17 @@ impl Metadata {
                 return Err(fault(format!(
                     "has {} numbers; expected [x1, y1, x2, y2, score]",
                     numbers.len()
-                ))
-                .into());
+                )));
             };
             let (right, bottom) = (width as f32, height as f32);
-            if x2 < x1 || y2 < y1 || x1 > right || y1 > bottom || x2 < 0.0 || y2 < 0.0 {
+            if [x1, y1, x2, y2].iter().any(|corner| corner.is_nan())
+                || x2 < x1
+                || y2 < y1
+                || x1 > right
+                || y1 > bottom
+                || x2 < 0.0
+                || y2 < 0.0
+            {
                 let hint = if file.has_sizes() {
                     ", and these look like x, y, width, height: add x to the width and y to the height"
                 } else {
@@ -91,7 +110,7 @@ impl Metadata {
                 let message = format!(
                     "{numbers:?} is no box in a {width} × {height} image; expected the corners x1, y1, x2, y2{hint}"
                 );
-                return Err(fault(message).into());
+                return Err(fault(message));
             }
             let inside = [x1.max(0.0), y1.max(0.0), x2.min(right), y2.min(bottom)];
             metadata.clipped += usize::from(inside != [x1, y1, x2, y2]);

@@ -62,6 +62,9 @@ impl Split {
     /// The outlines in one of the distinct images.
     pub fn load_outlines(&self, image: usize) -> Result<Vec<Outline>> {
         let record = self.first_record_of(image);
+        if record.is_plain() {
+            return Ok(Vec::new());
+        }
         read_outlines(&self.image_file(&record.metadata_fn), record.objects.len())
     }
 

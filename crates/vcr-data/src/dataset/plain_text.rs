@@ -3,7 +3,7 @@
 use std::fmt;
 use std::num::IntErrorKind;
 
-use crate::dataset::record::{objects_fault, sentence_fault};
+use crate::dataset::record::{Boxes, objects_fault, sentence_fault};
 use crate::{Record, Sentence, Token};
 
 impl Sentence {
@@ -95,6 +95,7 @@ impl Record {
             objects,
             labels: None,
             evidence: None,
+            boxes: Boxes::MetadataFile,
         })
     }
 }

@@ -62,6 +62,16 @@ impl<'a> Import<'a> {
         Self { name: Some(name), ..self }
     }
 
+    fn refuse_plain(&self) -> crate::Result<()> {
+        let message =
+            "is a plain dataset's, and other projects' features describe VCR; use `prepare`";
+        if self.split.is_plain() {
+            Err(crate::Problem::new(&self.split.path(), message).into())
+        } else {
+            Ok(())
+        }
+    }
+
     fn or_named(self, name: &'a str) -> Self {
         self.named(self.name.unwrap_or(name))
     }

@@ -29,6 +29,7 @@ impl Import<'_> {
     /// Writes a store of words, named `r2c` by default. A question has two entries or, if the
     /// file holds its rationales under each answer as that of the test split does, five.
     pub fn r2c(&self, source: &R2c, mut progress: impl FnMut(Progress)) -> Result<Imported> {
+        self.refuse_plain()?;
         let (import, records) = (self.or_named("r2c"), self.split.records());
         let mut digest = Fingerprint::default();
         let mut open = |path: &Path| {

@@ -31,6 +31,7 @@ impl TabVcr {
 impl Import<'_> {
     /// Writes a store of regions and, with new tags, one of tags, named `tab-vcr` by default.
     pub fn tab_vcr(&self, source: &TabVcr, mut progress: impl FnMut(Progress)) -> Result<Imported> {
+        self.refuse_plain()?;
         let (import, groups) = (self.or_named("tab-vcr"), self.image_numbers()?);
         let mut digest = Fingerprint::default();
         let mut open = |path: &Path| {

@@ -1,4 +1,5 @@
 //! From a record's sentences to words, and from words to token ids.
 
+pub mod sentences;
 pub mod vocabulary;
 pub mod words;

@@ -36,6 +36,13 @@ impl PartialEq for Vocabulary {
     }
 }
 
+/// It knows no word.
+impl Default for Vocabulary {
+    fn default() -> Self {
+        Self::of_words(HashSet::new())
+    }
+}
+
 impl Vocabulary {
     /// Reads a Hugging Face `tokenizer.json`.
     pub fn read(path: &Path) -> Result<Self> {
@@ -46,10 +53,6 @@ impl Vocabulary {
 
     /// Gives each word of a split a token of its own, ignoring case.
     pub fn learn(split: &Split) -> Self {
-        use tokenizers::{
-            Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer,
-        };
-
         let words: HashSet<_> = (split.records().par_iter())
             .fold(HashSet::new, |mut seen, record| {
                 let words = record.sentences().flat_map(|sentence| record.words(sentence));
@@ -58,6 +61,14 @@ impl Vocabulary {
             })
             .flatten_iter()
             .collect();
+        Self::of_words(words)
+    }
+
+    fn of_words(words: HashSet<&str>) -> Self {
+        use tokenizers::{
+            Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer,
+        };
+
         let build = || {
             let normalizer = BertNormalizer::default();
             let mut text = PreTokenizedString::from(Vec::from_iter(words).join(" "));

@@ -1,6 +1,7 @@
 //! The built-in backbones. Nothing outside a backbone's folder asks which one it is.
 
 pub mod r2c;
+pub mod siglip;
 pub mod tab_vcr;
 pub mod uniter;
 pub mod vanilla;
@@ -148,6 +149,8 @@ backbones! {
     tab_vcr::{TabVcr, TabVcrConfig},
     /// R2C.
     r2c::{R2c, R2cConfig},
+    /// A small head on a frozen SigLIP.
+    siglip::{Siglip, SiglipConfig},
 }
 
 impl ModelConfig {

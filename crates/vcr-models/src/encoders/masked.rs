@@ -9,7 +9,7 @@ use vcr_data::batch::region_entry;
 use vcr_data::store::f16;
 
 use super::mask::{SIDE, mask};
-use super::resnet::{Colours, ResNet, STRIDE};
+use super::resnet::{Colours, ResNet, STRIDE, Strides};
 use super::roi_align::{BINS, roi_align_interleaved};
 use super::{RegionEncoder, to_host};
 use crate::Result;
@@ -52,7 +52,10 @@ impl<B: Backend> MaskedEncoder<B> {
                 "holds no CNN; name the ResNet that it was trained on in `objects.encoder`",
             ));
         }
-        Ok(Self { resnet: ResNet::load(&weights, device)?, colours: Colours::Caffe })
+        Ok(Self {
+            resnet: ResNet::load(&weights, Strides::ForRegions, device)?,
+            colours: Colours::Caffe,
+        })
     }
 
     fn encode_image(&self, image: &AnnotatedImage) -> Vec<f32> {

@@ -2,22 +2,51 @@
 
 mod bert;
 mod boxed;
+mod detr;
 mod mask;
 mod masked;
 mod pixels;
+mod preprocessor;
+mod resample;
 mod resnet;
 mod resnet_config;
 mod roi_align;
+mod transformer;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 pub use bert::{WordEncoder, check_bert_folder};
 pub use boxed::ResNetEncoder;
+pub use detr::{Detection, Detector, check_detector_folder};
 pub(crate) use masked::CNN_PARTS;
 pub use masked::MaskedEncoder;
 pub use pixels::PixelEncoder;
-pub use resnet_config::check_resnet_folder;
+pub use transformer::{SentenceEncoder, VisionTransformer, check_sentence_folder};
 use vcr_data::AnnotatedImage;
+use vcr_data::store::f16;
+
+use crate::{Error, Result};
+
+/// The kinds of pretrained network that describe an image's regions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ImageModel {
+    /// For [`ResNetEncoder`] or [`MaskedEncoder`].
+    ResNet,
+    /// SigLIP, ViT or DINOv2, for [`VisionTransformer`].
+    Transformer,
+}
+
+impl ImageModel {
+    /// Judges a folder by its settings files, so it can be called before the weights are downloaded.
+    pub fn of(folder: &Path) -> Result<Self> {
+        let config = read_json(&folder.join("config.json")).unwrap_or_default();
+        if transformer::FAMILIES.iter().any(|family| config["model_type"] == *family) {
+            return transformer::check_vision_folder(folder).map(|()| Self::Transformer);
+        }
+        resnet_config::check_resnet_folder(folder).map(|()| Self::ResNet)
+    }
+}
 
 /// Describes each region of an image by a row of numbers.
 pub trait RegionEncoder {
@@ -33,7 +62,7 @@ pub trait RegionEncoder {
     }
 
     /// What a store keeps of an image with these features.
-    fn entry(&self, image: &AnnotatedImage, features: &[f32]) -> Vec<vcr_data::store::f16> {
+    fn entry(&self, image: &AnnotatedImage, features: &[f32]) -> Vec<f16> {
         vcr_data::batch::region_entry(image, features)
     }
 
@@ -55,6 +84,49 @@ pub trait ImageEncoder {
     fn files(&self) -> Vec<PathBuf> {
         Vec::new()
     }
+}
+
+/// Sees nothing, not even where the boxes are: for a baseline that has only the text.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct BlindEncoder;
+
+impl RegionEncoder for BlindEncoder {
+    fn width(&self) -> usize {
+        1
+    }
+
+    fn encode(&self, images: &[AnnotatedImage]) -> Vec<Vec<f32>> {
+        images.iter().map(|image| vec![0.0; image.regions.len()]).collect()
+    }
+
+    fn entry(&self, image: &AnnotatedImage, _: &[f32]) -> Vec<f16> {
+        [f16::ZERO, f16::ZERO, f16::ONE, f16::ONE, f16::ZERO].repeat(image.regions.len())
+    }
+}
+
+fn read_json(path: &Path) -> Result<serde_json::Value> {
+    let text = std::fs::read_to_string(path).map_err(|error| Error::file(path, error))?;
+    serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .map_err(|error| Error::file(path, error))
+}
+
+/// Refuses a key of `config`, from the file `path`, that has another value than the supported one.
+fn require_values(
+    path: &Path,
+    config: &serde_json::Value,
+    supported: &[(&str, serde_json::Value)],
+) -> Result<()> {
+    for (key, supported) in supported {
+        if let Some(value) = config.get(key).filter(|&value| !value.is_null() && value != supported)
+        {
+            return Err(Error::file(
+                path,
+                format!("`{key}` is {value}, and only {supported} is supported"),
+            ));
+        }
+    }
+    Ok(())
 }
 
 fn to_host<B: burn::prelude::Backend>(features: burn::prelude::Tensor<B, 2>) -> Vec<f32> {

@@ -4,7 +4,6 @@ use std::path::Path;
 
 use burn::prelude::*;
 use rayon::prelude::*;
-use vcr_data::AnnotatedImage;
 
 use super::resnet_config::{SUPPORTED, check_resnet_folder};
 use crate::Result;
@@ -17,7 +16,7 @@ const BATCH_NORM_EPSILON: f64 = 1e-5;
 pub const IMAGENET_MEAN: [f32; 3] = [0.485, 0.456, 0.406];
 pub const IMAGENET_STD: [f32; 3] = [0.229, 0.224, 0.225];
 /// Parts of `transformers`' names, and torchvision's.
-const TRANSFORMERS_NAMES: [(&str, &str); 15] = [
+pub const TRANSFORMERS_NAMES: [(&str, &str); 15] = [
     (r"^resnet\.", ""),
     (r"^embedder\.embedder\.convolution", "conv1"),
     (r"^embedder\.embedder\.normalization", "bn1"),
@@ -52,6 +51,15 @@ impl Colours {
             Self::Caffe => f32::from(rgb[2 - c]) - CAFFE_MEAN[c],
         })
     }
+}
+
+/// Where a ResNet halves its map.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Strides {
+    /// R2C's and VL-BERT's way: in a block's first convolution, and not in the last stage.
+    ForRegions,
+    /// torchvision's: in a block's first 3 × 3.
+    Plain,
 }
 
 /// A convolution with its frozen batch norm folded in.
@@ -94,17 +102,19 @@ impl<B: Backend> Block<B> {
         weights: &Weights,
         name: &str,
         inputs: usize,
-        stride: usize,
+        (stride, strides): (usize, Strides),
         device: &B::Device,
     ) -> Result<Self> {
         let load = |parts: [&str; 2], inputs, stride| {
             let [conv, norm] = parts.map(|part| format!("{name}.{part}"));
             load_convolution(weights, [&conv, &norm], inputs, stride, device)
         };
-        // R2C and VL-BERT stride in a block's first convolution, where torchvision does so in its 3 × 3.
-        let mut earlier = vec![load(["conv1", "bn1"], inputs, stride)?];
-        let mut last = load(["conv2", "bn2"], earlier[0].outputs(), 1)?;
-        if weights.has(&format!("{name}.conv3.weight")) {
+        let is_bottleneck = weights.has(&format!("{name}.conv3.weight"));
+        let [first, second] =
+            if is_bottleneck && strides == Strides::Plain { [1, stride] } else { [stride, 1] };
+        let mut earlier = vec![load(["conv1", "bn1"], inputs, first)?];
+        let mut last = load(["conv2", "bn2"], earlier[0].outputs(), second)?;
+        if is_bottleneck {
             let third = load(["conv3", "bn3"], last.outputs(), 1)?;
             earlier.push(std::mem::replace(&mut last, third));
         }
@@ -128,7 +138,6 @@ impl<B: Backend> Block<B> {
     }
 }
 
-/// Its last stage has stride 1.
 #[derive(Debug)]
 pub struct ResNet<B: Backend> {
     stem: Convolution<B>,
@@ -141,11 +150,11 @@ impl<B: Backend> ResNet<B> {
     /// Reads a folder of timm's, torchvision's or `transformers`'.
     pub fn read(folder: &Path, device: &B::Device) -> Result<Self> {
         check_resnet_folder(folder)?;
-        Self::load(&Weights::read(folder, &TRANSFORMERS_NAMES)?, device)
+        Self::load(&Weights::read(folder, &TRANSFORMERS_NAMES)?, Strides::ForRegions, device)
     }
 
     /// Takes any depth, with torchvision's names.
-    pub fn load(weights: &Weights, device: &B::Device) -> Result<Self> {
+    pub fn load(weights: &Weights, strides: Strides, device: &B::Device) -> Result<Self> {
         let stem = load_convolution(weights, ["conv1", "bn1"], 3, 2, device)?;
         let mut channels = stem.outputs();
         let mut stage = |number: usize, stride: usize| {
@@ -159,7 +168,7 @@ impl<B: Backend> ResNet<B> {
                         weights,
                         &name(index),
                         channels,
-                        if index == 0 { stride } else { 1 },
+                        (if index == 0 { stride } else { 1 }, strides),
                         device,
                     )?;
                     channels = block.outputs();
@@ -168,7 +177,7 @@ impl<B: Backend> ResNet<B> {
                 .collect::<Result<Vec<_>>>()
         };
         let trunk = [stage(1, 1)?, stage(2, 2)?, stage(3, 2)?].into_iter().flatten().collect();
-        let head = stage(4, 1)?;
+        let head = stage(4, if strides == Strides::Plain { 2 } else { 1 })?;
         // A classifier after the last stage changes no feature, and anything before it does.
         let is_in_stages = |name: &&str| {
             ["conv1", "bn1", "maxpool", "layer"].iter().any(|part| name.starts_with(part))
@@ -199,12 +208,12 @@ impl<B: Backend> ResNet<B> {
     }
 
     /// Prepares images on all threads. The CPU encodes them side by side too, and a GPU in turn.
-    pub fn for_each<'a, T: Send>(
+    pub fn for_each<'a, I: Sync, T: Send, U: Send>(
         &self,
-        images: &'a [AnnotatedImage],
-        prepare: impl Fn(&'a AnnotatedImage) -> T + Sync,
-        encode: impl Fn(T) -> Vec<f32> + Sync,
-    ) -> Vec<Vec<f32>> {
+        images: &'a [I],
+        prepare: impl Fn(&'a I) -> T + Sync,
+        encode: impl Fn(T) -> U + Sync,
+    ) -> Vec<U> {
         if self.stem.is_serial() {
             return images.par_iter().with_max_len(1).map(|image| encode(prepare(image))).collect();
         }

@@ -7,16 +7,15 @@ use serde_json::{Value, json};
 use super::resnet::{IMAGENET_MEAN, IMAGENET_STD};
 use crate::{Error, Result};
 
-pub const SUPPORTED: &str = "only plain ResNets are supported, such as timm/resnet50.a1_in1k, microsoft/resnet-50 or torchvision's";
+pub const SUPPORTED: &str = "the supported models are SigLIP, ViT, DINOv2 and plain ResNets, such as timm/resnet50.a1_in1k, microsoft/resnet-50 or torchvision's";
 
 /// Refuses a folder whose `config.json` or `preprocessor_config.json` describes anything but a
-/// plain ImageNet ResNet. It needs no weights, so it can be called before they are downloaded.
+/// plain ImageNet ResNet.
 pub fn check_resnet_folder(folder: &Path) -> Result<()> {
     for name in ["config.json", "preprocessor_config.json"] {
         let path = folder.join(name);
         // Without settings that can be read, the tensors alone decide.
-        let json = serde_json::from_slice(&std::fs::read(&path).unwrap_or_default());
-        if let Some((key, value)) = unsupported(&json.unwrap_or_default()) {
+        if let Some((key, value)) = unsupported(&super::read_json(&path).unwrap_or_default()) {
             return Err(Error::file(&path, format!("`{key}` is {value}; {SUPPORTED}")));
         }
     }

@@ -2,6 +2,7 @@
 
 use burn::nn::DropoutConfig;
 use burn::prelude::*;
+use burn::tensor::activation::sigmoid;
 use burn::tensor::{DType, TensorPrimitive};
 use fused_ops::{Layout, Operation};
 
@@ -109,6 +110,33 @@ impl Operation for LayerNorm {
     }
 
     kernels!(norm::layer_norm);
+}
+
+/// GELU's tanh approximation, `x σ(x (a + b x²))`. Only frozen networks have it.
+pub struct TanhGelu;
+
+impl TanhGelu {
+    pub(super) const LINEAR: f32 = 1.595_769_2;
+    pub(super) const CUBIC: f32 = 0.044_715 * Self::LINEAR;
+}
+
+impl Layer<2> for TanhGelu {
+    fn plain<B: Backend>(self, inputs: Vec<Tensor<B, 2>>) -> Tensor<B, 2> {
+        let [x] = unpack(inputs);
+        sigmoid((x.clone().square() * Self::CUBIC + Self::LINEAR) * x.clone()) * x
+    }
+}
+
+impl Operation for TanhGelu {
+    fn has_gradient(&self) -> bool {
+        false
+    }
+
+    fn outputs(&self, inputs: &[Layout]) -> Vec<Layout> {
+        inputs.to_vec()
+    }
+
+    kernels!(dense::tanh_gelu);
 }
 
 /// Both kernels drop the same values. The plain form draws a mask of its own.

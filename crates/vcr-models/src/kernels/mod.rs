@@ -46,7 +46,7 @@ use fused_ops::{Kernel, Operation, Target};
 pub use attention::Attention;
 pub use convolution::{Convolve, Grid, MaxPool};
 pub use cpu::convolution::Filter;
-pub use dense::{Dense, Dropout, LayerNorm, Tail};
+pub use dense::{Dense, Dropout, LayerNorm, Tail, TanhGelu};
 pub use lstm::Lstm;
 pub use mask::Mask;
 pub use product::Product;

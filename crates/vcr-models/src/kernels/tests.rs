@@ -126,6 +126,9 @@ fn norms_and_dropout_match<B: AutodiffBackend>() {
     for shape @ [_, width] in [[3, 5], [2000, 37], [130, 768]] {
         let row = ([1, width], 1.0);
         check::<B, _>(&[(shape, 1.0), row, row], false, || LayerNorm { epsilon: 0.01 });
+        let rows = numbers::<B::InnerBackend>(shape, 0) * 20.0;
+        let [kernel, plain] = [TanhGelu.apply(vec![rows.clone()]), TanhGelu.plain(vec![rows])];
+        assert_close(&[kernel.into_data()], &[plain.into_data()], 1e-5, shape);
         let factors =
             Dropout(mask()).apply(vec![Tensor::<Cpu, 2>::ones(shape, &Default::default())]);
         let found = outcome::<B>(&[shape], |x| Dropout(mask()).apply(x));

@@ -27,6 +27,11 @@ pub fn linear_gelu<B: Backend>(layer: &Linear<B>, input: Tensor<B, 2>) -> Tensor
     dense(&[layer], input, Tail::Gelu, Vec::new())
 }
 
+/// With GELU's tanh approximation, and no gradient.
+pub fn linear_tanh_gelu<B: Backend>(layer: &Linear<B>, input: Tensor<B, 2>) -> Tensor<B, 2> {
+    kernels::TanhGelu.apply(vec![linear(layer, input)])
+}
+
 /// What a layer makes of the inputs `columns` alone, with or without its bias.
 pub fn partial_linear<B: Backend>(
     layer: &Linear<B>,

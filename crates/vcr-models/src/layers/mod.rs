@@ -26,7 +26,7 @@ pub(crate) use bert::{BertConfig, TextEmbeddings, TextTokens};
 pub(crate) use convolution::{Convolution, max_pool};
 pub(crate) use dense::{
     LayerNorm, draw_mask, dropout, exact_linear, is_active, joined_linear, linear, linear_gelu,
-    partial_linear,
+    linear_tanh_gelu, partial_linear,
 };
 pub(crate) use encoder::{Encoder, present};
 pub use encoder::{Loss, MAX_POSITIONS, Maps};
@@ -42,7 +42,7 @@ pub(crate) use precision::{exact_product, narrow, product, product_type, widen};
 pub(crate) use pretrained::with_first_rows;
 pub(crate) use rows::{max_over_rows, select_rows, sum_rows};
 pub(crate) use sentences::{Sentences, Text};
-pub(crate) use transformer::TransformerLayer;
+pub(crate) use transformer::{TransformerLayer, self_attention};
 
 /// A softmax over the last axis that is exactly 0 where `mask`, which may broadcast, is false.
 pub fn masked_softmax<B: Backend, const D: usize>(

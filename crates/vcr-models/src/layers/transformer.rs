@@ -118,6 +118,16 @@ impl<B: Backend> TransformerLayer<B> {
     }
 }
 
+/// Without dropout, from `[tokens, 3 × width]` queries, keys and values to `[tokens, width]`.
+pub fn self_attention<B: Backend>(
+    projected: Tensor<B, 2>,
+    lengths: Vec<usize>,
+    heads: usize,
+) -> Tensor<B, 2> {
+    kernels::Attention { lengths, heads, mask: None, factors: product_type() }
+        .apply(vec![projected])
+}
+
 /// `[heads, width, width / heads]`
 fn by_head<B: Backend>(projection: &Linear<B>, heads: usize) -> Tensor<B, 3> {
     let [inputs, outputs] = projection.weight.dims();

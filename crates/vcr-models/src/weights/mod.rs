@@ -130,6 +130,21 @@ impl Weights {
         Ok(Tensor::from_data(data, device))
     }
 
+    /// The same, for a tensor whose shape the model's settings have told.
+    pub fn of_shape<B: Backend, const D: usize>(
+        &self,
+        name: &str,
+        shape: [usize; D],
+        device: &B::Device,
+    ) -> Result<Tensor<B, D>> {
+        if self.shape(name) != Some(&shape) {
+            return Err(
+                self.error(format!("has no `{name}` of {shape:?}, which its config.json needs"))
+            );
+        }
+        self.tensor(name, device)
+    }
+
     /// Sets every parameter of `module` from the tensor named `prefix` + its path, and refuses any
     /// further tensor under that prefix.
     pub fn load<B: Backend, M: Module<B>>(&self, prefix: &str, mut module: M) -> Result<M> {
@@ -191,7 +206,9 @@ fn as_f32(name: &str, path: &str, tensor: &TensorSnapshot) -> TensorSnapshot {
         let fault = |fault: String| TensorSnapshotError::DataError(format!("`{name}` {fault}"));
         let data = read().map_err(|error| fault(format!("cannot be read: {error}")))?;
         let data = data.convert::<f32>();
-        let is_finite = data.iter::<f32>().all(f32::is_finite);
+        let values = data.as_slice::<f32>().expect("the data was just converted to f32");
+        // No early exit, so that the loop vectorises.
+        let is_finite = values.iter().fold(true, |finite, value| finite & value.is_finite());
         is_finite.then_some(data).ok_or_else(|| fault("holds NaN or infinity".into()))
     });
     let path = path.split('.').map(String::from).collect();

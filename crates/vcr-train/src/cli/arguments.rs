@@ -10,10 +10,11 @@ use vcr_data::scenes::Scenes;
 
 use super::ask::Ask;
 use super::compare::{RunStudy, WriteReport};
+use super::detect::Detect;
 use crate::backend::BackendChoice;
 use crate::run::{CONFIG, folder_of};
 use crate::settings::{Align, preset_names};
-use crate::{Run, Settings, Source};
+use crate::{Images, Run, Settings, Source};
 
 /// Train, evaluate and submit Visual Commonsense Reasoning models with GIST.
 ///
@@ -58,6 +59,8 @@ pub enum Command {
     Report(WriteReport),
     /// Answer a question of your own, and draw the attention
     Ask(Ask),
+    /// Find the objects of an image, or of a plain dataset
+    Detect(Detect),
     /// Print a shell's completions for this command
     Completions {
         /// The shell
@@ -148,7 +151,7 @@ pub struct Train {
     /// Start from one of our runs, or from a checkpoint of the original UNITER, VILLA or VL-BERT
     #[arg(long, value_name = "RUN|FILE")]
     init: Option<PathBuf>,
-    /// Passes over the training split; 0 only scores the weights of --init
+    /// Passes over the training split; 0 only scores the weights of --init, or the preset siglip untrained
     #[arg(long, value_name = "N")]
     epochs: Option<usize>,
     /// Decides the initial weights, the order of questions and dropout
@@ -190,6 +193,9 @@ pub struct Eval {
     /// Also hide the most attended object, then a random one, and report the drops in accuracy
     #[arg(long)]
     pub faithfulness: bool,
+    /// Also score on other pictures, and report the drops in accuracy with their intervals
+    #[arg(long, value_enum)]
+    pub images: Option<Images>,
     /// Write each question's probabilities and attention maps
     #[arg(long, value_name = "FILE.jsonl")]
     pub dump: Option<PathBuf>,

@@ -5,21 +5,31 @@ use std::path::PathBuf;
 use anyhow::Result;
 use burn::tensor::backend::AutodiffBackend;
 use serde_json::json;
+use vcr_data::{AnnotatedImage, Object};
 
+use super::detect::DetectorChoice;
 use super::output::{Output, check_free, check_name, unused_path};
 use crate::backend::Job;
-use crate::{Question, Run, Verdict};
+use crate::{Question, Run, Settings, Trained, Verdict};
 
 #[derive(clap::Args)]
 pub struct Ask {
-    /// The run folder
-    run: PathBuf,
+    /// The run folder; without one, an untrained SigLIP answers
+    run: Option<PathBuf>,
     /// A JPEG, PNG or WebP
     #[arg(long, value_name = "FILE")]
     image: PathBuf,
-    /// The image's VCR metadata file; without it, the model sees only the whole image
+    /// The image's VCR metadata file, with its boxes
     #[arg(long, value_name = "FILE.json", alias = "metadata")]
     boxes: Option<PathBuf>,
+    /// An object, in pixels, such as person:40,10,220,400; can be repeated
+    #[arg(long = "box", value_name = "[NAME:]X1,Y1,X2,Y2", value_parser = object, allow_hyphen_values = true)]
+    objects: Vec<Object>,
+    /// Add the objects that a detector finds [default: if there is no run and no box]
+    #[arg(long)]
+    detect: bool,
+    #[command(flatten)]
+    detector: DetectorChoice,
     /// Plain text, in which [0] points at the first box
     #[arg(long, value_name = "TEXT")]
     question: String,
@@ -35,6 +45,21 @@ pub struct Ask {
     /// Replace that file if it exists
     #[arg(long)]
     overwrite: bool,
+    /// Without a run: SigLIP's Hugging Face name or folder [default: that of the preset siglip]
+    #[arg(long, value_name = "NAME", conflicts_with = "run")]
+    model: Option<String>,
+}
+
+fn object(text: &str) -> Result<Object, &'static str> {
+    let (name, corners) = text.rsplit_once(':').unwrap_or(("object", text));
+    let numbers =
+        corners.split(',').map(|number| number.trim().parse().ok().filter(|n: &f32| n.is_finite()));
+    let corners = numbers.collect::<Option<Vec<_>>>().and_then(|numbers| numbers.try_into().ok());
+    let corners = corners.filter(|_| !name.trim().is_empty());
+    Ok(Object::new(
+        name.trim(),
+        corners.ok_or("expected a name and corners in pixels, such as person:40,10,220,400")?,
+    ))
 }
 
 impl Job for Ask {
@@ -43,15 +68,52 @@ impl Job for Ask {
     fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<Output> {
         let out = self.out.unwrap_or_else(|| unused_path("attention", ".png"));
         check_name(&out, &["png", "jpg", "jpeg", "webp"]).and(check_free(&out, self.overwrite))?;
-        let mut question = Question::new(self.image, &self.question, &self.answer)
-            .with_rationales(&self.rationale);
+        let detects =
+            self.detect || (self.run.is_none() && self.boxes.is_none() && self.objects.is_empty());
+        let mut question = Question::new(&self.image, &self.question, &self.answer)
+            .with_rationales(&self.rationale)
+            .with_objects(self.objects);
+        // What is cheap to check comes before any download.
+        let run = self.run.map(Run::open).transpose()?;
+        question.check_choices()?;
+        AnnotatedImage::read(&self.image, self.boxes.as_deref())?;
         if let Some(boxes) = self.boxes {
             question = question.with_boxes(boxes);
         }
-        let reply = Run::open(self.run)?.load::<B::InnerBackend>(device)?.ask(&question)?;
+        if detects {
+            question = question.with_detections(&self.detector.load::<B::InnerBackend>(device)?)?;
+        }
+        let trained = match run {
+            Some(run) => run.load::<B::InnerBackend>(device)?,
+            None => {
+                let mut settings = Settings::preset("siglip")?;
+                if let Some(model) = self.model {
+                    (settings.objects.encoder, settings.text.model) = (model.clone(), model);
+                }
+                note!(
+                    "there is no run, so SigLIP picks the choice that best describes the picture, without reading the question"
+                );
+                Trained::zero_shot(settings, device)?
+            }
+        };
+        let reply = trained.ask(&question)?;
         reply.draw(&out)?;
 
-        let mut text = listing("answer", &self.answer, &reply.answers);
+        let mut text = String::new();
+        if detects {
+            let names = reply
+                .objects
+                .iter()
+                .enumerate()
+                .map(|(index, object)| format!("[{index}] {}", object.name));
+            let names = if reply.objects.is_empty() {
+                "none found".into()
+            } else {
+                Vec::from_iter(names).join(", ")
+            };
+            text = format!("objects: {names}\n");
+        }
+        text += &listing("answer", &self.answer, &reply.answers);
         text.extend(
             reply.rationales.as_ref().map(|verdict| listing("rationale", &self.rationale, verdict)),
         );
@@ -61,6 +123,7 @@ impl Job for Ask {
             "rationale": reply.rationale(),
             "answers": reply.answers,
             "rationales": reply.rationales,
+            "objects": reply.objects,
             "picture": picture,
         });
         Ok(Output::new(format!("{text}attention: {picture}"), json))

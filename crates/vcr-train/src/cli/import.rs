@@ -92,7 +92,7 @@ impl Source {
         | Self::BottomUp { target, .. }
         | Self::TabVcr { target, .. }
         | Self::R2c { target, .. }) = self;
-        let CheckedSplit { split, images } =
+        let CheckedSplit { split, images, .. } =
             CheckedSplit::read(&target.data, &target.split, &target.features, Skip::None)?;
         let mut import = Import::new(&split, &images, &target.features);
         if let Some(name) = &target.name {

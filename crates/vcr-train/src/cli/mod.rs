@@ -5,6 +5,7 @@ mod arguments;
 mod ask;
 mod compare;
 mod demo;
+mod detect;
 mod import;
 mod output;
 mod terminal;
@@ -48,6 +49,7 @@ pub fn main() -> ExitCode {
         Command::Study(study) => compute(backend, &[], study),
         Command::Report(report) => compute(backend, &[], report),
         Command::Ask(ask) => compute(backend, &[], ask),
+        Command::Detect(detect) => compute(backend, &[], detect),
         Command::Scenes(a) => write_scenes(Scenes::new(a.train, a.val, a.test, a.seed), &a.out),
         Command::Completions { shell } => Ok(completions(shell)),
         Command::Import(source) => source.import(),
@@ -163,8 +165,14 @@ impl Job for Eval {
             evaluation.write(dump)?;
         }
         let state = if run.is_finished().unwrap_or(true) { "" } else { " (unfinished)" };
-        let output = Output::scores(&format!("{}{state}", self.split), &evaluation.scores);
-        Ok(if let Some(drops) = &faithfulness { output.with_faithfulness(drops) } else { output })
+        let mut output = Output::scores(&format!("{}{state}", self.split), &evaluation.scores);
+        if let Some(drops) = &faithfulness {
+            output = output.with_faithfulness(drops);
+        }
+        if let Some(images) = self.images {
+            output = output.with_reliance(&trained.judge_reliance(&source, images, &evaluation)?);
+        }
+        Ok(output)
     }
 }
 
@@ -175,12 +183,12 @@ impl Job for Predict {
         let out = self.out.display().to_string();
         check_name(&self.out, &["csv"]).and(check_free(&self.out, self.overwrite))?;
         let run = Run::open(&self.run)?;
-        let rows =
-            run.load::<B::InnerBackend>(device)?.predict(&self.inputs.source(&run, &self.split))?;
-        vcr_data::leaderboard::write(&self.out, &rows)?;
+        let rows = run
+            .load::<B::InnerBackend>(device)?
+            .predict_to(&self.inputs.source(&run, &self.split), &self.out)?;
         Ok(Output::new(
-            format!("wrote {} questions to {out}", rows.len()),
-            json!({"out": out, "questions": rows.len()}),
+            format!("wrote {rows} questions to {out}"),
+            json!({"out": out, "questions": rows}),
         ))
     }
 }

@@ -6,7 +6,8 @@ use anyhow::{Result, ensure};
 use comfy_table::{CellAlignment, Table};
 use serde_json::{Value, json};
 
-use crate::{CheckReport, Drops, Faithfulness, Scores};
+use crate::evaluation::present;
+use crate::{CheckReport, Drops, Faithfulness, Images, Loss, Reliance, Scores};
 
 pub struct Output {
     pub text: String,
@@ -30,16 +31,47 @@ impl Output {
         let row = |name: &str, Drops { q_a, qa_r, q_ar }: &Drops| {
             [name.into()]
                 .into_iter()
-                .chain([q_a, qa_r, q_ar].map(|drop| format!("{:.1}", 100.0 * drop)))
+                .chain(
+                    [*q_a, *qa_r, *q_ar]
+                        .into_iter()
+                        .filter_map(present)
+                        .map(|drop| format!("{:.1}", 100.0 * drop)),
+                )
                 .collect()
         };
-        let rows = [
+        let rows: [Vec<_>; 2] = [
             row("the most attended object", &faithfulness.most_attended),
             row("a random object", &faithfulness.random),
         ];
-        self.text +=
-            &format!("\n\n{}", table(vec!["points lost without", "Q→A", "QA→R", "Q→AR"], rows));
+        let header = ["points lost without", "Q→A", "QA→R", "Q→AR"][..rows[0].len()].to_vec();
+        self.text += &format!("\n\n{}", table(header, rows));
         self.json["faithfulness"] = json!(faithfulness);
+        self
+    }
+
+    pub fn with_reliance(mut self, reliance: &Reliance) -> Self {
+        let Reliance { images, scores, q_a, qa_r, q_ar } = reliance;
+        let tasks = [
+            ("Q→A", scores.q_a, Some(*q_a)),
+            ("QA→R", scores.qa_r, *qa_r),
+            ("Q→AR", scores.q_ar, *q_ar),
+        ];
+        let rows = tasks.into_iter().filter_map(|(name, share, loss)| {
+            let Loss { drop, interval } = loss?;
+            let interval = interval.map_or("–".into(), |ends| {
+                format!("{:.1} to {:.1}", 100.0 * ends[0], 100.0 * ends[1])
+            });
+            Some(vec![
+                name.into(),
+                format!("{:.1} %", 100.0 * share),
+                format!("{:.1}", 100.0 * drop),
+                interval,
+            ])
+        });
+        let shown = if *images == Images::Swapped { "swapped images" } else { "blank images" };
+        self.text +=
+            &format!("\n\n{}", table(vec!["", shown, "points lost", "95 % interval"], rows));
+        self.json["images"] = json!(reliance);
         self
     }
 
@@ -106,8 +138,8 @@ pub fn score_table(columns: &[(&str, &Scores)]) -> String {
     let rows: [(&str, Cell); 10] = [
         ("questions", |s| Some(s.questions.to_string())),
         ("Q→A", |s| Some(percent(s.q_a))),
-        ("QA→R", |s| Some(percent(s.qa_r))),
-        ("Q→AR", |s| Some(percent(s.q_ar))),
+        ("QA→R", |s| present(s.qa_r).map(percent)),
+        ("Q→AR", |s| present(s.q_ar).map(percent)),
         ("ties", |s| Some(s.ties.to_string())),
         ("agreement", |s| s.agreement.map(percent)),
         ("agreement with wrong choices", |s| s.agreement_wrong.map(percent)),

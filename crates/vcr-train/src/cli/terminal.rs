@@ -47,12 +47,17 @@ impl Terminal {
             Event::Step { .. } => {}
             Event::Epoch { epoch, epochs, loss, skipped_steps, seconds, val, .. } => {
                 let [q_a, qa_r, q_ar] = [val.q_a, val.qa_r, val.q_ar].map(|share| 100.0 * share);
+                let others = if qa_r.is_nan() {
+                    String::new()
+                } else {
+                    format!(", QA→R {qa_r:.1}, Q→AR {q_ar:.1}")
+                };
                 let skipped = match skipped_steps {
                     0 => String::new(),
                     steps => format!(", {steps} steps skipped for a gradient that was not finite"),
                 };
                 self.print(&format!(
-                    "epoch {epoch}/{epochs}: loss {loss:.3}, val Q→A {q_a:.1}, QA→R {qa_r:.1}, Q→AR {q_ar:.1}, {seconds:.1} s{skipped}"
+                    "epoch {epoch}/{epochs}: loss {loss:.3}, val Q→A {q_a:.1}{others}, {seconds:.1} s{skipped}"
                 ));
             }
         }

@@ -7,6 +7,7 @@ use vcr_data::files::Fingerprint;
 use vcr_models::Backbone;
 
 use super::inference::Inference;
+use super::scores::is_absent;
 use super::verdict::top;
 use crate::{Evaluation, Scores};
 
@@ -26,9 +27,11 @@ pub struct Faithfulness {
 pub struct Drops {
     /// Q→A
     pub q_a: f64,
-    /// QA→R
+    /// QA→R; NaN if there are no rationales.
+    #[serde(skip_serializing_if = "is_absent")]
     pub qa_r: f64,
-    /// Q→AR
+    /// Q→AR; NaN if there are no rationales.
+    #[serde(skip_serializing_if = "is_absent")]
     pub q_ar: f64,
 }
 

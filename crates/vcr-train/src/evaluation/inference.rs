@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 use burn::prelude::*;
+use vcr_data::Task;
 use vcr_data::batch::{Batch, TaskInput};
-use vcr_data::leaderboard::Row;
-use vcr_data::{CHOICES, Task};
+use vcr_data::leaderboard::Probabilities;
 use vcr_models::Backbone;
 
 use crate::inputs::DataLoader;
@@ -46,28 +46,36 @@ impl<B: Backend, M: Backbone<B>> Inference<'_, B, M> {
             let Batch { answers, rationales, .. } = batch.into_backend(device);
             let judge = |input, task| self.judge(&change(input, group, task)?, group, task);
             let answers = judge(answers, Task::Answer)?;
-            let rationales = judge(rationales, Task::Rationale(0))?;
+            let rationales = if rationales.candidates.is_empty() {
+                vec![Verdict::default(); group.len()]
+            } else {
+                judge(rationales, Task::Rationale(0))?
+            };
             Ok(answers.into_iter().zip(rationales).map(Into::into).collect())
         })
     }
 
     /// Scores the rationales under each answer, and never reads a label.
-    pub fn predict(&self) -> Result<Vec<Row>> {
+    pub fn predict(&self) -> Result<Vec<Probabilities>> {
         let (examples, groups) = (&self.loader.examples, self.loader.planner.inference_batches());
         let predict = |questions: &[usize], ()| {
             let objects = examples.objects(questions, self.device)?;
-            let mut rows = vec![[[0.0; CHOICES]; CHOICES + 1]; questions.len()];
-            let tasks = [Task::Answer].into_iter().chain((0..CHOICES).map(Task::Rationale));
-            for (column, task) in tasks.enumerate() {
+            let records =
+                || questions.iter().map(|&question| &examples.split().records()[question]);
+            let mut rows: Vec<_> =
+                records().map(|record| Probabilities::new(&record.annot_id, Vec::new())).collect();
+            let [answers, rationales] = examples.split().records()[questions[0]].choice_counts();
+            for task in [Task::Answer]
+                .into_iter()
+                .chain((0..answers).filter(|_| rationales > 0).map(Task::Rationale))
+            {
                 let asked: Vec<_> = questions.iter().map(|&question| (question, task)).collect();
                 let input = examples.task_input(&asked, objects.clone())?;
                 for (row, verdict) in rows.iter_mut().zip(self.judge(&input, questions, task)?) {
-                    row[column].copy_from_slice(&verdict.probabilities);
+                    row.groups.push(verdict.probabilities);
                 }
             }
-            let ids =
-                questions.iter().map(|&question| &examples.split().records()[question].annot_id);
-            Ok(ids.zip(rows).map(|(id, row)| Row::new(id, row)).collect())
+            Ok(rows)
         };
         self.loader.for_each_batch::<B, _, _>(
             "predicting",

@@ -3,11 +3,13 @@
 mod ask;
 mod faithfulness;
 pub mod inference;
+mod reliance;
 mod scores;
 mod verdict;
 
 pub use ask::{Question, Reply};
 pub use faithfulness::{Drops, Faithfulness, faithfulness};
-pub(crate) use scores::mean;
+pub use reliance::{Loss, Reliance};
 pub use scores::{Scores, score_file};
+pub(crate) use scores::{mean, present};
 pub use verdict::{Evaluation, Judged, Verdict};

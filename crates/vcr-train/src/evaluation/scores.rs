@@ -19,9 +19,11 @@ pub struct Scores {
     pub questions: usize,
     /// Q→A: the answer is right.
     pub q_a: f64,
-    /// QA→R: the rationale is right, given the correct answer.
+    /// QA→R: the rationale is right, given the correct answer. NaN if there are no rationales.
+    #[serde(default = "absent", skip_serializing_if = "is_absent")]
     pub qa_r: f64,
-    /// Q→AR: both are right.
+    /// Q→AR: both are right. NaN if there are no rationales.
+    #[serde(default = "absent", skip_serializing_if = "is_absent")]
     pub q_ar: f64,
     /// How many picks were between equal probabilities. The first counts.
     pub ties: usize,
@@ -43,16 +45,29 @@ pub struct Scores {
     pub whole_image: Option<f64>,
 }
 
+fn absent() -> f64 {
+    f64::NAN
+}
+
+pub(super) fn is_absent(share: &f64) -> bool {
+    share.is_nan()
+}
+
+/// A share, unless the data has no rationales for it.
+pub(crate) fn present(share: f64) -> Option<f64> {
+    Some(share).filter(|share| !is_absent(share))
+}
+
 /// Scores any tool's leaderboard file against a labelled split.
 pub fn score_file(file: &Path, data: &Path, split: &str) -> Result<Scores> {
     let split = Split::read(data, split)?;
     split.warnings().iter().for_each(|warning| warning!("{warning}"));
     let labels = split.labels()?;
-    let verdicts: Vec<_> = (leaderboard::read(file, &split)?.iter().zip(labels))
-        .map(|(row, labels)| [row.answers, row.rationales[labels.answer]])
-        .map(|tasks| {
-            tasks.map(|probabilities| Verdict { probabilities: probabilities.to_vec(), maps: None })
+    let verdicts: Vec<_> = (leaderboard::read_probabilities(file, &split)?.iter().zip(labels))
+        .map(|(row, labels)| {
+            [0, 1 + labels.answer].map(|group| row.groups.get(group).cloned().unwrap_or_default())
         })
+        .map(|tasks| tasks.map(|probabilities| Verdict { probabilities, maps: None }))
         .collect();
     Ok(Evaluation::new(&split, verdicts)?.scores)
 }
@@ -60,7 +75,12 @@ pub fn score_file(file: &Path, data: &Path, split: &str) -> Result<Scores> {
 impl Scores {
     /// What checkpoints are chosen by: Q→AR, then Q→A plus QA→R.
     pub(crate) fn selection_metric(&self) -> (f64, f64) {
-        (self.q_ar, self.q_a + self.qa_r)
+        (self.headline(), self.q_a + present(self.qa_r).unwrap_or(0.0))
+    }
+
+    /// Q→AR or, without rationales, Q→A.
+    pub(crate) fn headline(&self) -> f64 {
+        present(self.q_ar).unwrap_or(self.q_a)
     }
 
     pub(crate) fn new(questions: &[Judged]) -> Self {
@@ -71,11 +91,13 @@ impl Scores {
         let verdicts =
             questions.iter().flat_map(|question| [&question.answers, &question.rationales]);
         let attention: Vec<_> = questions.iter().filter_map(Attention::of).collect();
+        let has_rationales = questions.iter().any(Judged::has_rationales);
+        let of_rationales = |hit| if has_rationales { share(hit) } else { absent() };
         Self {
             questions: questions.len(),
             q_a: share(|[answer, _]| answer),
-            qa_r: share(|[_, rationale]| rationale),
-            q_ar: share(|[answer, rationale]| answer && rationale),
+            qa_r: of_rationales(|[_, rationale]| rationale),
+            q_ar: of_rationales(|[answer, rationale]| answer && rationale),
             ties: verdicts.filter(|verdict| is_tied(&verdict.probabilities)).count(),
             agreement: mean(attention.iter().map(Attention::agreement)),
             agreement_wrong: mean(attention.iter().flat_map(Attention::wrong_agreements)),
@@ -136,7 +158,7 @@ impl<'a> Attention<'a> {
 
 fn is_tied(values: &[f64]) -> bool {
     let best = top(values);
-    values[best + 1..].contains(&values[best])
+    values.iter().skip(best + 1).any(|value| *value == values[best])
 }
 
 fn dot(left: &[f64], right: &[f64]) -> f64 {

@@ -87,19 +87,25 @@ pub struct Judged {
     pub annot_id: String,
     /// The correct answer.
     pub answer_label: usize,
-    /// The correct rationale.
+    /// The correct rationale; 0 if there are none.
+    #[serde(default)]
     pub rationale_label: usize,
     /// The annotated object that it is about, where the data names it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub evidence_object: Option<usize>,
     /// Q→A.
     pub answers: Verdict,
-    /// QA→R, given the correct answer.
+    /// QA→R, given the correct answer; empty if there are no rationales.
+    #[serde(default)]
     pub rationales: Verdict,
 }
 
 impl Judged {
-    /// Whether the answer is right, and whether the rationale is.
+    pub(crate) fn has_rationales(&self) -> bool {
+        !self.rationales.probabilities.is_empty()
+    }
+
+    /// Whether the answer is right, and whether the rationale is, as it always is if there is none.
     pub fn hits(&self) -> [bool; 2] {
         [self.answers.pick() == self.answer_label, self.rationales.pick() == self.rationale_label]
     }
@@ -125,7 +131,13 @@ impl Evaluation {
     pub fn write(&self, path: &Path) -> Result<()> {
         Ok(write_atomically(path, |file| {
             self.questions.iter().try_for_each(|question| {
-                serde_json::to_writer(&mut *file, question)?;
+                if question.has_rationales() {
+                    serde_json::to_writer(&mut *file, question)?;
+                } else {
+                    let Judged { annot_id, answer_label, answers, .. } = question;
+                    let line = serde_json::json!({"annot_id": annot_id, "answer_label": answer_label, "answers": answers});
+                    serde_json::to_writer(&mut *file, &line)?;
+                }
                 writeln!(file)
             })
         })?)
@@ -140,7 +152,8 @@ impl Evaluation {
             ensure!(questions.len() == split.records().len(), "questions are missing");
             let verdicts: Vec<_> =
                 questions.into_iter().map(|q| [q.answers, q.rationales]).collect();
-            ensure!(verdicts.iter().flatten().all(is_whole), "choices are missing");
+            let counts = split.records().iter().flat_map(Record::choice_counts);
+            ensure!(verdicts.iter().flatten().zip(counts).all(is_whole), "choices are missing");
             Self::new(split, verdicts)
         };
         read()
@@ -148,8 +161,8 @@ impl Evaluation {
     }
 }
 
-fn is_whole(Verdict { probabilities, maps }: &Verdict) -> bool {
-    probabilities.len() == vcr_data::CHOICES
+fn is_whole((Verdict { probabilities, maps }, choices): (&Verdict, usize)) -> bool {
+    probabilities.len() == choices
         && maps
             .iter()
             .all(|maps| maps.len() == probabilities.len() && maps.iter().all(|map| !map.is_empty()))

@@ -3,10 +3,11 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use image::imageops::{FilterType, resize};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use vcr_data::files::{Fingerprint, write_atomically};
-use vcr_data::{Error, Split};
+use vcr_data::{AnnotatedImage, Error, Split};
 use vcr_models::Needs;
 
 use super::check::check_images;
@@ -35,11 +36,23 @@ impl Skip {
     }
 }
 
+/// What a model is shown in place of each image. The boxes and the text stay.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Images {
+    /// The picture of another question, from the other half of the split
+    Swapped,
+    /// Plain grey
+    Blank,
+}
+
 /// A split whose images all decode and match their records.
 pub struct CheckedSplit {
     pub split: Split,
     /// A digest of the images and boxes.
     pub images: String,
+    replaced: Option<Images>,
 }
 
 impl CheckedSplit {
@@ -90,7 +103,41 @@ impl CheckedSplit {
             warning.iter().for_each(|warning| warning!("{warning}"));
             Ok(check.fingerprint)
         })?;
-        Ok(Self { split, images })
+        Ok(Self { split, images, replaced: None })
+    }
+
+    /// The same questions about other pictures, whose features get stores of their own.
+    pub fn with_images(self, images: Images) -> Result<Self> {
+        let mut files = self.split.records().iter().map(|record| &record.img_fn);
+        ensure!(
+            images == Images::Blank || files.any(|file| *file != self.split.records()[0].img_fn),
+            "{} has one image, and none to swap it with; use --images blank",
+            self.split.path().display()
+        );
+        let digest = Fingerprint::default().add(&self.images).add(format!("{images:?}")).hex();
+        Ok(Self { images: digest, replaced: Some(images), ..self })
+    }
+
+    pub fn load_image(&self, index: usize) -> Result<AnnotatedImage> {
+        let (mut image, count) = (self.split.load_image(index)?, self.split.image_count());
+        let (width, height) = image.pixels.dimensions();
+        match self.replaced {
+            None => {}
+            Some(Images::Blank) => image.pixels.fill(128),
+            Some(Images::Swapped) => {
+                let file = |index| &self.split.first_record_of(index).img_fn;
+                let mut others = (0..count).map(|step| (index + count / 2 + step) % count);
+                let other =
+                    others.find(|&other| file(other) != file(index)).expect("there are two images");
+                image.pixels = resize(
+                    &self.split.load_image(other)?.pixels,
+                    width,
+                    height,
+                    FilterType::Triangle,
+                );
+            }
+        }
+        Ok(image)
     }
 
     /// A digest of everything that a model sees of the split.
@@ -105,7 +152,9 @@ impl CheckedSplit {
 
     /// A digest of the images, boxes and outlines, which few encoders read.
     pub fn images_with_outlines(&self, features: &Path) -> Result<String> {
-        cached(features, &self.split, "outlines", || {
+        let topic =
+            self.replaced.map_or("outlines".into(), |images| format!("outlines-{images:?}"));
+        cached(features, &self.split, &topic, || {
             let check = self.split.check_outlines();
             if !check.problems.is_empty() {
                 return Err(Error::Invalid(check.problems).into());

@@ -9,7 +9,8 @@ use vcr_data::store::f16;
 use vcr_data::{Phrasing, Vocabulary};
 use vcr_models::Needs;
 use vcr_models::encoders::{
-    ImageEncoder, MaskedEncoder, PixelEncoder, RegionEncoder, ResNetEncoder, WordEncoder,
+    BlindEncoder, ImageEncoder, ImageModel, MaskedEncoder, PixelEncoder, RegionEncoder,
+    ResNetEncoder, SentenceEncoder, VisionTransformer, WordEncoder,
 };
 
 use super::{Input, Sources};
@@ -20,6 +21,7 @@ use crate::settings::{ObjectSettings, Pooling, TextInput};
 pub struct Encoders<B: Backend> {
     pub regions: Option<(Input, Arc<dyn RegionEncoder>)>,
     pub words: Option<(Input, Arc<WordEncoder<B>>)>,
+    pub sentences: Option<(Input, SentenceEncoder<B>)>,
     pub images: Vec<(Input, Arc<dyn ImageEncoder>)>,
     pub device: B::Device,
 }
@@ -38,8 +40,12 @@ impl<B: Backend> Encoders<B> {
             (Some((_, own)), _) => Some(own.clone()),
             _ if objects.imported().is_some() => None,
             _ if objects.encoder == ObjectSettings::PIXELS => Some(Arc::new(PixelEncoder)),
+            _ if objects.encoder == ObjectSettings::NONE => Some(Arc::new(BlindEncoder::default())),
             _ if path.is_file() => {
                 Some(Arc::new(MaskedEncoder::<B>::load_checkpoint(path, device)?))
+            }
+            _ if ImageModel::of(path)? == ImageModel::Transformer => {
+                Some(Arc::new(VisionTransformer::<B>::load(path, device)?))
             }
             (_, Pooling::Box) => Some(Arc::new(ResNetEncoder::<B>::load(path, device)?)),
             (_, Pooling::Mask) => Some(Arc::new(MaskedEncoder::<B>::load(path, device)?)),
@@ -49,13 +55,22 @@ impl<B: Backend> Encoders<B> {
             let encoder = WordEncoder::load(&inputs[1].path, text.max_pieces, device)?;
             words = Some((inputs[1].clone(), Arc::new(encoder)));
         }
+        let mut sentences = None;
+        if text.input == TextInput::Sentences {
+            sentences = Some((inputs[1].clone(), SentenceEncoder::load(&inputs[1].path, device)?));
+        }
         let own = inputs[inputs.len() - needs.image_inputs.len()..].iter().zip(&needs.image_inputs);
         Ok(Self {
             regions: regions.map(|encoder| (inputs[0].clone(), encoder)),
             words,
+            sentences,
             images: own.map(|(input, (_, encoder))| (input.clone(), encoder.clone())).collect(),
             device: device.clone(),
         })
+    }
+
+    pub fn sentence_width(&self) -> Option<usize> {
+        self.sentences.as_ref().map(|(_, encoder)| encoder.width())
     }
 }
 
@@ -74,7 +89,7 @@ pub fn text_encoding(
     vocabulary: Vocabulary,
 ) -> Arc<TextEncoding> {
     let units = match settings.text.input {
-        TextInput::Features => Units::Words,
+        TextInput::Features | TextInput::Sentences => Units::Words,
         TextInput::Pieces => needs.units,
         TextInput::Learnt => Units::Pieces,
     };

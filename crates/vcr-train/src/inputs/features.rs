@@ -98,6 +98,7 @@ impl<'a, B: Backend> Features<'a, B> {
         for split in splits {
             recipes.extend(Recipe::regions(self.folder, split, self.encoders)?);
             recipes.extend(self.words(split));
+            recipes.extend(Recipe::sentences(self.folder, split, self.encoders));
             recipes.extend(
                 self.encoders.images.iter().map(|own| Recipe::images(self.folder, split, own)),
             );
@@ -113,10 +114,12 @@ impl<'a, B: Backend> Features<'a, B> {
             .map(|store| store.manifest().width.saturating_sub(Examples::region_store_width(0)));
         let object_width = regions.as_ref().map(|regions| regions.1.width()).or(stored);
         let word_width = words.as_ref().map(|words| words.1.width());
-        Ok(text.input_shape(
-            object_width.filter(|&width| width > 0).context("the regions have no features")?,
-            word_width.or(imported.words.map(|store| store.manifest().width)),
-        ))
+        Ok(text
+            .input_shape(
+                object_width.filter(|&width| width > 0).context("the regions have no features")?,
+                word_width.or(imported.words.map(|store| store.manifest().width)),
+            )
+            .with_sentence_width(self.encoders.sentence_width()))
     }
 
     pub fn examples(&self, split: CheckedSplit, text: Arc<TextEncoding>) -> Result<Examples> {
@@ -133,6 +136,7 @@ impl<'a, B: Backend> Features<'a, B> {
         let regions =
             open(Recipe::regions(self.folder, &split, self.encoders)?)?.or(imported.regions);
         let words = open(self.words(&split))?.or(imported.words);
+        let sentences = open(Recipe::sentences(self.folder, &split, self.encoders))?;
         let own = (self.encoders.images.iter())
             .map(|own| Ok((&own.0.name, Recipe::images(self.folder, &split, own).open()?)))
             .collect::<Result<Vec<_>>>()?;
@@ -142,6 +146,9 @@ impl<'a, B: Backend> Features<'a, B> {
                 .with_detections(objects.detections);
         if let Some(new_tags) = imported.new_tags {
             examples = examples.with_new_tags(new_tags);
+        }
+        if let Some(sentences) = sentences {
+            examples = examples.with_sentences(sentences);
         }
         for (name, store) in own {
             examples = examples.with_image_input(name, store);

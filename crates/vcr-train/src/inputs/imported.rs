@@ -21,7 +21,8 @@ pub struct Imported {
 
 impl Imported {
     pub fn open(features: &Path, checked: &CheckedSplit, settings: &Settings) -> Result<Self> {
-        let (CheckedSplit { split, images }, Settings { objects, text, .. }) = (checked, settings);
+        let (CheckedSplit { split, images, .. }, Settings { objects, text, .. }) =
+            (checked, settings);
         let (questions, mut folders) = (split.records().len(), Vec::new());
         let mut open = |content: &str, name: &str, data: &str, entries: &[usize]| {
             let folder = Manifest::imported_folder(features, content, name, data);

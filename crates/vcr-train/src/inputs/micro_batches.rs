@@ -3,7 +3,6 @@
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::Result;
-use vcr_data::CHOICES;
 use vcr_data::batch::{Examples, Extent, Padding};
 
 use crate::settings::TrainSettings;
@@ -16,6 +15,8 @@ const MOST_FITTED_TOKENS: usize = 1 << 18;
 /// Plans which questions share a forward pass.
 pub struct MicroBatchPlanner {
     lengths: Vec<usize>,
+    /// Each question's answers and rationales. Those in one pass have the same numbers.
+    choices: Vec<[usize; 2]>,
     max_questions: usize,
     /// It falls when memory runs out, while the loader's threads hold the questions.
     limit: Mutex<Limit>,
@@ -51,6 +52,7 @@ impl MicroBatchPlanner {
         let limit = |setting: usize| if setting == 0 { usize::MAX } else { setting };
         Self {
             lengths: extents.iter().map(|extent| extent.length).collect(),
+            choices: extents.iter().map(|extent| extent.choices).collect(),
             max_questions: limit(settings.micro_batch),
             limit: Mutex::new(Limit::Padded(limit(settings.micro_tokens))),
             padding: examples.padding(),
@@ -64,7 +66,12 @@ impl MicroBatchPlanner {
 
     /// The largest micro-batch that an update of `batch` questions can have.
     pub fn worst_case(&self, batch: usize, replicas: usize) -> Vec<usize> {
-        self.group_all(batch.div_ceil(replicas)).swap_remove(0)
+        let groups = self.group_all(batch.div_ceil(replicas));
+        let kinds = groups.chunk_by(|a, b| self.choices[a[0]] == self.choices[b[0]]);
+        kinds
+            .map(|kind| kind[0].clone())
+            .max_by_key(|group| self.tokens(group))
+            .expect("a split has questions")
     }
 
     /// Every question once, for evaluation.
@@ -77,16 +84,21 @@ impl MicroBatchPlanner {
         self.group(questions, self.max_questions.min(QUESTIONS_PER_INFERENCE))
     }
 
-    /// Up to `count` questions, spread evenly from the short to the long.
+    /// Up to `count` questions for one pass, spread evenly from the short to the long.
     pub fn sample(&self, count: usize) -> Vec<usize> {
-        let mut questions: Vec<_> = (0..self.lengths.len()).collect();
+        let mut questions: Vec<_> = (0..self.lengths.len())
+            .filter(|&question| self.choices[question] == self.choices[0])
+            .collect();
         questions.sort_by_key(|&question| self.lengths[question]);
         questions.chunks(questions.len().div_ceil(count)).map(|part| part[part.len() / 2]).collect()
     }
 
     /// The most tokens that the candidates of these questions can have.
     pub fn tokens(&self, questions: &[usize]) -> usize {
-        questions.iter().map(|&question| 2 * CHOICES * self.lengths[question]).sum()
+        questions
+            .iter()
+            .map(|&question| self.choices[question].iter().sum::<usize>() * self.lengths[question])
+            .sum()
     }
 
     /// Allows a pass so many [`tokens`](Self::tokens), and returns the limit that holds.
@@ -112,10 +124,16 @@ impl MicroBatchPlanner {
     }
 
     fn group(&self, mut questions: Vec<usize>, most: usize) -> Vec<Vec<usize>> {
-        questions.sort_by_key(|&question| std::cmp::Reverse(self.lengths[question]));
+        questions.sort_by_key(|&question| {
+            (self.choices[question], std::cmp::Reverse(self.lengths[question]))
+        });
+        let kinds = questions.chunk_by(|&a, &b| self.choices[a] == self.choices[b]);
+        kinds.flat_map(|kind| self.cut(kind, most)).collect()
+    }
+
+    fn cut(&self, questions: &[usize], most: usize) -> Vec<Vec<usize>> {
         let limit = *self.limit.lock().unwrap_or_else(PoisonError::into_inner);
-        let (mut groups, mut rest, mut left) =
-            (Vec::new(), &questions[..], self.tokens(&questions));
+        let (mut groups, mut rest, mut left) = (Vec::new(), questions, self.tokens(questions));
         while let Some(&longest) = rest.first() {
             let size = match limit {
                 Limit::Padded(tokens) => {
@@ -146,7 +164,13 @@ mod tests {
     fn planner(max_questions: usize, tokens: usize) -> MicroBatchPlanner {
         let (lengths, limit) =
             (vec![10, 50, 10, 200, 45, 10, 10], Mutex::new(Limit::Padded(tokens)));
-        MicroBatchPlanner { lengths, max_questions, limit, padding: Padding::Exact }
+        MicroBatchPlanner {
+            lengths,
+            choices: vec![[4; 2]; 7],
+            max_questions,
+            limit,
+            padding: Padding::Exact,
+        }
     }
 
     #[test]
@@ -157,6 +181,14 @@ mod tests {
         );
         assert_eq!(planner(3, 800).micro_batches(&[0, 2, 5], 2), [vec![0, 2], vec![5]]);
         assert_eq!(planner(3, usize::MAX).worst_case(2, 1), [3, 1]);
+    }
+
+    #[test]
+    fn only_questions_with_the_same_numbers_of_choices_share_a_group() {
+        let choices = [2, 2, 16, 2, 16, 3, 2].map(|answers| [answers, 0]).to_vec();
+        let planner = MicroBatchPlanner { choices, ..planner(9, usize::MAX) };
+        assert_eq!(planner.inference_batches(), [vec![3, 1, 0, 6], vec![5], vec![4, 2]]);
+        assert_eq!(planner.worst_case(9, 1), [4, 2]);
     }
 
     #[test]

@@ -13,9 +13,9 @@ mod sources;
 mod stores;
 
 pub use check::{CheckReport, SplitReport, check};
-pub use checked::{CheckedSplit, Skip};
+pub use checked::{CheckedSplit, Images, Skip};
 pub use encoders::{Encoders, rounded, text_encoding, word_rows};
 pub use features::{Features, data_fingerprint, prepare, prepare_part};
 pub use loader::DataLoader;
 pub use prefetch::prefetch;
-pub use sources::{Input, Sources};
+pub use sources::{Input, Sources, find_detector};

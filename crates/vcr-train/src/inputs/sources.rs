@@ -2,12 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use vcr_data::files::Fingerprint;
 use vcr_data::store::IMPORTED;
 use vcr_models::Needs;
-use vcr_models::encoders::{check_bert_folder, check_resnet_folder};
+use vcr_models::encoders::{
+    ImageModel, check_bert_folder, check_detector_folder, check_sentence_folder,
+};
 
 use super::hub::{self, Files};
 use crate::Settings;
@@ -17,11 +19,22 @@ const BERT: Files = Files {
     check: check_bert_folder,
     ..Files::of(&["config.json", "tokenizer.json", "model.safetensors"])
 };
-const RESNET: Files = Files {
+const IMAGE_MODEL: Files = Files {
     required: &["model.safetensors"],
     optional: &["config.json", "preprocessor_config.json"],
-    check: check_resnet_folder,
+    check: |folder| ImageModel::of(folder).map(drop),
 };
+const WITH_PREPROCESSOR: Files =
+    Files::of(&["config.json", "preprocessor_config.json", "model.safetensors"]);
+const SENTENCE_MODEL: Files = Files {
+    check: check_sentence_folder,
+    ..Files::of(&["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"])
+};
+
+/// The folder of a DETR, which no run depends on.
+pub fn find_detector(name: &str) -> Result<PathBuf> {
+    Ok(hub::locate(name, None, Files { check: check_detector_folder, ..WITH_PREPROCESSOR })?.0)
+}
 
 /// One encoder, tokeniser or set of weights, exactly.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -73,7 +86,7 @@ impl Input {
 /// name, if any.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Sources {
-    /// Of the regions, then of any word features, then of the backbone's own inputs.
+    /// Of the regions, then of any words or sentences, then of the backbone's own inputs.
     pub encoders: Vec<Input>,
     /// The weights that the backbone never trains.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -100,6 +113,8 @@ impl Sources {
         } else if text.input == TextInput::Features {
             let recipe = format!("bert 1, {} pieces", text.max_pieces);
             found.encoders.push(self.find_model(&text.model, &recipe, BERT)?);
+        } else if text.input == TextInput::Sentences {
+            found.encoders.push(self.find_model(&text.model, "sentences 1", SENTENCE_MODEL)?);
         }
         for (name, encoder) in &needs.image_inputs {
             found.encoders.push(own(name, encoder.files())?);
@@ -125,8 +140,8 @@ impl Sources {
         if let Some(name) = objects.imported() {
             return Ok(Input::imported(name));
         }
-        if name == ObjectSettings::PIXELS {
-            return Input::of_files(name, "pixels 1", &[]);
+        if objects.is_built_in() {
+            return Input::of_files(name, &format!("{name} 1"), &[]);
         }
         if Path::new(name).is_file() || name.ends_with(".model") {
             ensure!(
@@ -135,20 +150,31 @@ impl Sources {
             );
             return Input::of_files(name, "masked caffe 1", &[name.into()]);
         }
-        let recipe = if objects.pooling == Pooling::Box { "resnet 1" } else { "masked 1" };
-        self.find_model(name, recipe, RESNET)
+        let (folder, _) = self.locate(name, IMAGE_MODEL)?;
+        match (ImageModel::of(&folder)?, objects.pooling) {
+            (ImageModel::ResNet, Pooling::Box) => self.find_model(name, "resnet 1", IMAGE_MODEL),
+            (ImageModel::ResNet, Pooling::Mask) => self.find_model(name, "masked 1", IMAGE_MODEL),
+            (_, Pooling::Box) => self.find_model(name, "transformer 1", WITH_PREPROCESSOR),
+            (_, Pooling::Mask) => {
+                bail!("{name} is no ResNet, and pools by box only; set `objects.pooling=box`")
+            }
+        }
     }
 
     fn find_model(&self, name: &str, recipe: &str, files: Files) -> Result<Input> {
+        let (path, revision) = self.locate(name, files)?;
+        let files: Vec<_> = files.required.iter().map(|file| path.join(file)).collect();
+        Ok(Input { path, revision, ..Input::of_files(name, recipe, &files)? })
+    }
+
+    fn locate(&self, name: &str, files: Files) -> Result<(PathBuf, Option<String>)> {
         let recorded = self
             .encoders
             .iter()
             .chain([&self.frozen, &self.tokenizer, &self.start].into_iter().flatten());
         let pinned =
             recorded.filter(|input| input.name == name).find_map(|input| input.revision.as_deref());
-        let (path, revision) = hub::locate(name, pinned, files)?;
-        let files: Vec<_> = files.required.iter().map(|file| path.join(file)).collect();
-        Ok(Input { path, revision, ..Input::of_files(name, recipe, &files)? })
+        hub::locate(name, pinned, files)
     }
 
     /// The folder of any frozen weights.

@@ -10,7 +10,7 @@ use indicatif::DecimalBytes;
 use rayon::prelude::*;
 use vcr_data::batch::Examples;
 use vcr_data::store::{FeatureStore, Manifest, f16};
-use vcr_data::{CHOICES, Part, Task};
+use vcr_data::{Part, Task};
 use vcr_models::encoders::ImageEncoder;
 
 use super::encoders::{rounded, word_rows};
@@ -20,6 +20,7 @@ use crate::process::Progress;
 /// Decoded stills take 6 MB each.
 const IMAGES_PER_PASS: usize = 16;
 const WORD_ENTRIES_PER_PASS: usize = 64;
+const SENTENCES_PER_PASS: usize = 256;
 
 type Compute<'a> = dyn Fn(Range<usize>) -> Result<Vec<Vec<f16>>> + 'a;
 
@@ -62,7 +63,7 @@ impl<'a> Recipe<'a> {
             rows: Box::new(|image| split.first_record_of(image).objects.len() + 1),
             compute: Box::new(move |range| {
                 let load = |index| {
-                    let mut image = split.load_image(index)?;
+                    let mut image = checked.load_image(index)?;
                     if is_masked {
                         image.outlines = split.load_outlines(index)?;
                     }
@@ -99,7 +100,7 @@ impl<'a> Recipe<'a> {
             per_pass: IMAGES_PER_PASS,
             rows: Box::new(move |_| rows),
             compute: Box::new(move |range| {
-                let images = range.into_par_iter().map(|index| split.load_image(index));
+                let images = range.into_par_iter().map(|index| checked.load_image(index));
                 let images = images.collect::<Result<Vec<_>, _>>()?;
                 let features = encoder.encode(&images);
                 id.check_sizes(&features, images.iter().map(|_| rows * width))?;
@@ -136,8 +137,38 @@ impl<'a> Recipe<'a> {
                     .sum()
             }),
             compute: Box::new(move |range| {
-                let rows = word_rows(encoder, &range.flat_map(phrasings).collect::<Vec<_>>());
-                Ok(rows.chunks(CHOICES).map(<[_]>::concat).collect())
+                let tasks: Vec<_> = range.map(phrasings).collect();
+                let mut rows = word_rows(encoder, &tasks.concat()).into_iter();
+                Ok(tasks
+                    .iter()
+                    .map(|task| rows.by_ref().take(task.len()).flatten().collect())
+                    .collect())
+            }),
+        })
+    }
+
+    pub fn sentences<B: Backend>(
+        features: &Path,
+        checked: &'a CheckedSplit,
+        encoders: &'a Encoders<B>,
+    ) -> Option<Self> {
+        let (split, (id, encoder)) = (&checked.split, encoders.sentences.as_ref()?);
+        let texts = split.distinct_sentences();
+        let manifest = Manifest::new("sentences", texts.len(), encoder.width())
+            .with_encoder(&id.name, &id.fingerprint)
+            .with_data(split.text_fingerprint());
+        Some(Self {
+            folder: features.join(manifest.folder_name()),
+            manifest,
+            split: split.name(),
+            unit: "sentences",
+            per_pass: SENTENCES_PER_PASS,
+            rows: Box::new(|_| 1),
+            compute: Box::new(move |range| {
+                Ok(rounded(encoder.encode(&texts[range]))
+                    .chunks(encoder.width())
+                    .map(Vec::from)
+                    .collect())
             }),
         })
     }

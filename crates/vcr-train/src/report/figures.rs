@@ -28,9 +28,9 @@ pub fn charts(comparison: &Comparison, types: &[QuestionType]) -> Vec<Chart> {
     let charts = [
         Some(Chart {
             title: "Convergence",
-            caption: "Q→AR on val after each epoch, as the mean of the seeds that got that far.",
+            caption: "Accuracy on val after each epoch, as the mean of the seeds that got that far.",
             x: ("epoch", Axis::Whole),
-            y: "Q→AR, %",
+            y: accuracy_axis(comparison),
             series: series(&convergence),
         }),
         sweep(comparison),
@@ -43,9 +43,9 @@ pub fn charts(comparison: &Comparison, types: &[QuestionType]) -> Vec<Chart> {
         }),
         Some(Chart {
             title: "Question types",
-            caption: "Q→AR by the question's first question word.",
+            caption: "Accuracy by the question's first question word.",
             x: ("", Axis::Bars(types.iter().map(|kind| kind.name.clone()).collect())),
-            y: "Q→AR, %",
+            y: accuracy_axis(comparison),
             series: series(&by_type),
         }),
     ];
@@ -54,6 +54,10 @@ pub fn charts(comparison: &Comparison, types: &[QuestionType]) -> Vec<Chart> {
         .flatten()
         .filter(|chart| chart.series.iter().any(|series| !series.points.is_empty()))
         .collect()
+}
+
+fn accuracy_axis(comparison: &Comparison) -> &'static str {
+    if comparison.accuracies() == 1 { "Q→A, %" } else { "Q→AR, %" }
 }
 
 fn convergence(trials: &Trials) -> Vec<Point> {
@@ -98,7 +102,7 @@ fn sweep(comparison: &Comparison) -> Option<Chart> {
         let point = |trials: &Trials| {
             let (align, spread) = (
                 &trials.settings.align,
-                Spread::of(trials.runs.iter().map(|run| run.scores.q_ar))?,
+                Spread::of(trials.runs.iter().map(|run| run.scores.headline()))?,
             );
             let lambda = if align.similarity == Align::None { 0.0 } else { align.lambda };
             Some(Point { spread: spread.sd, ..Point::new(lambda, spread.mean) })
@@ -113,9 +117,9 @@ fn sweep(comparison: &Comparison) -> Option<Chart> {
     }
     (!series.is_empty()).then_some(Chart {
         title: "Lambda sweep",
-        caption: "Q→AR by the weight λ of alignment. Whiskers are one standard deviation over seeds.",
+        caption: "Accuracy by the weight λ of alignment. Whiskers are one standard deviation over seeds.",
         x: ("λ", Axis::Real),
-        y: "Q→AR, %",
+        y: accuracy_axis(comparison),
         series,
     })
 }

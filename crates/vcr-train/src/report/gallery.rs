@@ -118,6 +118,10 @@ fn filters(sides: &[&Trials]) -> Vec<Filter> {
         filters.push(filter(fixed, those(&|q| solves(ours, q) && !solves(baseline, q))));
         filters.push(filter("Broken by it", those(&|q| !solves(ours, q) && solves(baseline, q))));
     }
+    if !ours.shown[0].has_rationales() {
+        filters.push(filter("Wrong answer", those(&|q| !solves(ours, q))));
+        return filters;
+    }
     filters.push(filter(
         "Right rationale, wrong answer",
         those(&|q| ours.shown[q].hits() == [false, true]),

@@ -1,6 +1,7 @@
 //! Runs side by side: tables, charts and a gallery of attention, on one offline page.
 
 mod chart;
+pub(crate) mod drawing;
 mod figures;
 pub(crate) mod font;
 mod gallery;

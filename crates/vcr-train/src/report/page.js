@@ -77,7 +77,8 @@ function card(question, sides) {
     const { agreement } = question.views[variant];
     if (agreement !== null) facts.push(`agreement of ${name} ${percent(1000 * agreement)}`);
   }
-  const tasks = element("div", "tasks", ...[0, 1].map((task) => taskPanel(question, sides, task)));
+  const asked = [0, 1].filter((task) => question.choices[task].length > 0);
+  const tasks = element("div", "tasks", ...asked.map((task) => taskPanel(question, sides, task)));
   return element("article", "card", element("h3", "", ...withTags(question.question)), element("p", "note", facts.join(" · ")), tasks);
 }
 

@@ -51,14 +51,20 @@ impl QuestionType {
 
     pub fn grid(types: &[Self], comparison: &Comparison) -> Grid {
         let headings = types.iter().map(|kind| format!("{} ({})", kind.name, kind.questions.len()));
-        let header = ["Q→A / QA→R / Q→AR".into()].into_iter().chain(headings).collect();
+        let header = [["Q→A", "QA→R", "Q→AR"][..comparison.accuracies()].join(" / ")]
+            .into_iter()
+            .chain(headings)
+            .collect();
         let rows = comparison.rows.iter().map(|(name, trials)| {
             let percent = |share: Option<f64>| {
                 share.map_or("–".into(), |share| format!("{:.1}", 100.0 * share))
             };
-            let cells = types
-                .iter()
-                .map(|kind| [0, 1, 2].map(|task| percent(kind.accuracy(trials, task))).join(" / "));
+            let cells = types.iter().map(|kind| {
+                Vec::from_iter(
+                    (0..comparison.accuracies()).map(|task| percent(kind.accuracy(trials, task))),
+                )
+                .join(" / ")
+            });
             [name.clone()].into_iter().chain(cells).collect()
         });
         Grid([header].into_iter().chain(rows).collect())

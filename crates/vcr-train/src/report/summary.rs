@@ -9,6 +9,7 @@ use vcr_data::files::spreadsheet_text;
 use super::statistics::{Difference, Spread};
 use super::{Comparison, Trials};
 use crate::Scores;
+use crate::evaluation::present;
 
 /// A score's key, its heading, and how to read it.
 pub type Measure = (&'static str, &'static str, fn(&Scores) -> Option<f64>);
@@ -16,8 +17,8 @@ pub type Measure = (&'static str, &'static str, fn(&Scores) -> Option<f64>);
 /// The first three are the accuracies, in the order of a trial's `hits`.
 pub const MEASURES: [Measure; 8] = [
     ("q_a", "Q→A", |s| Some(s.q_a)),
-    ("qa_r", "QA→R", |s| Some(s.qa_r)),
-    ("q_ar", "Q→AR", |s| Some(s.q_ar)),
+    ("qa_r", "QA→R", |s| present(s.qa_r)),
+    ("q_ar", "Q→AR", |s| present(s.q_ar)),
     ("agreement", "agreement", |s| s.agreement),
     ("agreement_wrong", "with wrong choices", |s| s.agreement_wrong),
     ("evidence", "evidence", |s| s.evidence),
@@ -52,7 +53,7 @@ impl Comparison {
                 variant: name,
                 seeds: trials.runs.len(),
                 scores: MEASURES.iter().filter_map(spread).collect(),
-                differences: (0..3)
+                differences: (0..self.accuracies())
                     .filter(|_| row != self.baselines[row])
                     .filter_map(difference)
                     .collect(),

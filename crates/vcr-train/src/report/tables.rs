@@ -41,7 +41,11 @@ impl Grid {
 
     /// The table of a paper.
     pub fn main(comparison: &Comparison) -> Self {
-        Self::new(comparison, &["q_a", "qa_r", "q_ar", "agreement", "evidence"], &["q_ar"])
+        Self::new(
+            comparison,
+            &["q_a", "qa_r", "q_ar", "agreement", "evidence"],
+            &[MEASURES[comparison.accuracies() - 1].0],
+        )
     }
 
     /// What that leaves out.

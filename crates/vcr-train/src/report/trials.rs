@@ -16,6 +16,14 @@ pub struct Comparison {
     pub baselines: Vec<usize>,
 }
 
+impl Comparison {
+    /// How many of Q→A, QA→R and Q→AR the data has.
+    pub fn accuracies(&self) -> usize {
+        let mut runs = self.rows.iter().flat_map(|row| &row.1.runs);
+        if runs.any(|run| run.scores.qa_r.is_nan()) { 1 } else { 3 }
+    }
+}
+
 /// The runs of one set of settings, over seeds.
 pub struct Trials {
     /// With seed 0.
@@ -32,7 +40,7 @@ pub struct Trial {
     /// For each question, whether Q→A, QA→R and Q→AR count it.
     pub hits: Vec<[bool; 3]>,
     pub agreements: Vec<f64>,
-    /// Q→AR on val, by epoch.
+    /// Q→AR on val, or Q→A where there are no rationales, by epoch.
     pub history: BTreeMap<usize, f64>,
 }
 
@@ -60,7 +68,7 @@ impl Trials {
             scores,
             hits: questions.iter().map(Judged::hits).map(|[a, r]| [a, r, a && r]).collect(),
             agreements: questions.iter().filter_map(Judged::agreement).collect(),
-            history: run.epochs()?.iter().map(|line| (line.epoch, line.val.q_ar)).collect(),
+            history: run.epochs()?.iter().map(|line| (line.epoch, line.val.headline())).collect(),
         });
         if self.shown.is_empty() {
             self.shown = questions;

@@ -21,6 +21,9 @@ pub struct Inputs {
     pub custom_backbone: bool,
     /// Whether it took the place of `align.similarity`.
     pub custom_similarity: bool,
+    /// Whether the data had no rationales, so that only Q→A was trained.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub answers_only: bool,
 }
 
 impl Inputs {

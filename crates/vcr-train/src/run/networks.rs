@@ -16,8 +16,10 @@ use super::Tensors;
 use crate::Settings;
 
 pub struct Networks<M> {
-    /// One network that both tasks share, or Q→A's and then QA→R's.
+    /// One network that both tasks share, or Q→A's and then, if there are rationales, QA→R's.
     pub list: Vec<M>,
+    /// What each one's parameters' names begin with.
+    prefixes: &'static [&'static str],
     /// The modules of each that are neither trained nor saved.
     frozen: Vec<String>,
 }
@@ -26,14 +28,20 @@ impl<M> Networks<M> {
     pub fn build<B: Backend>(
         settings: &Settings,
         needs: &Needs,
+        answers_only: bool,
         build: impl Fn() -> Result<M>,
     ) -> Result<Self>
     where
         M: Module<B>,
     {
-        let count = if settings.train.share_networks { 1 } else { 2 };
+        let prefixes: &[_] = match (settings.train.share_networks, answers_only) {
+            (true, _) => &["shared."],
+            (false, true) => &["answer."],
+            (false, false) => &["answer.", "rationale."],
+        };
         let mut networks = Self {
-            list: (0..count).map(|_| build()).collect::<Result<_>>()?,
+            list: prefixes.iter().map(|_| build()).collect::<Result<_>>()?,
+            prefixes,
             frozen: needs.frozen.iter().flat_map(|frozen| frozen.modules.clone()).collect(),
         };
         for module in &networks.frozen {
@@ -47,21 +55,19 @@ impl<M> Networks<M> {
 
     /// Other copies of these networks.
     pub fn with_list<T>(&self, list: Vec<T>) -> Networks<T> {
-        Networks { list, frozen: self.frozen.clone() }
+        Networks { list, prefixes: self.prefixes, frozen: self.frozen.clone() }
     }
 
     pub fn for_task(&self, task: Task) -> &M {
         &self.list[if task == Task::Answer { 0 } else { self.list.len() - 1 }]
     }
 
-    pub fn forward<B: Backend>(&self, batch: &Batch<B>) -> [Prediction<B>; 2]
+    /// A prediction for each of the batch's tasks.
+    pub fn forward<B: Backend>(&self, batch: &Batch<B>) -> Vec<Prediction<B>>
     where
         M: Backbone<B>,
     {
-        [
-            self.for_task(Task::Answer).forward(&batch.answers),
-            self.for_task(Task::Rationale(0)).forward(&batch.rationales),
-        ]
+        batch.tasks().map(|(task, input, _)| self.for_task(task).forward(input)).collect()
     }
 
     /// The same weights, without gradients or dropout.
@@ -72,16 +78,12 @@ impl<M> Networks<M> {
         self.with_list(self.list.valid())
     }
 
-    fn prefixes(&self) -> &'static [&'static str] {
-        if self.list.len() == 1 { &["shared."] } else { &["answer.", "rationale."] }
-    }
-
     /// Every parameter with its name. Burn initialises lazily, and this call forces it.
     fn parameters<B: Backend>(&self) -> impl Iterator<Item = (String, TensorSnapshot)>
     where
         M: Module<B>,
     {
-        self.list.iter().zip(self.prefixes()).flat_map(|(network, prefix)| {
+        self.list.iter().zip(self.prefixes).flat_map(|(network, prefix)| {
             network
                 .collect(None, None, true)
                 .into_iter()
@@ -135,7 +137,7 @@ impl<M> Networks<M> {
         M: Module<B>,
     {
         let (mut missing, mut unused) = (Vec::new(), Vec::new());
-        for (prefix, network) in self.prefixes().iter().zip(&mut self.list) {
+        for (prefix, network) in self.prefixes.iter().zip(&mut self.list) {
             let own =
                 weights.extract_if(.., |name, _| name.starts_with(prefix)).map(|(name, data)| {
                     let path = name[prefix.len()..].split('.').map(String::from).collect();
@@ -148,7 +150,12 @@ impl<M> Networks<M> {
             missing.extend(outcome.missing.iter().map(|(name, _)| format!("{prefix}{name}")));
             unused.extend(outcome.unused.iter().map(|name| format!("{prefix}{name}")));
         }
-        unused.extend(weights.into_keys());
+        // A run on both tasks can be the start of one on answers alone.
+        unused.extend(
+            weights
+                .into_keys()
+                .filter(|name| self.prefixes != ["answer."] || !name.starts_with("rationale.")),
+        );
         missing.retain(|name| !self.is_frozen(name));
         ensure!(
             missing.is_empty(),

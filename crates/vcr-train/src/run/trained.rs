@@ -3,18 +3,18 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use burn::prelude::*;
 use vcr_data::Vocabulary;
 use vcr_data::batch::{Examples, InputShape, TextEncoding};
-use vcr_data::leaderboard::Row;
+use vcr_data::leaderboard::{self, Probabilities, Row};
 use vcr_models::{Backbone, Model, Needs};
 
 use super::{Checkpoint, Identity, Networks};
 use crate::backend::faults::checked;
 use crate::evaluation::inference::Inference;
-use crate::inputs::{CheckedSplit, DataLoader, Encoders, Features, Skip, text_encoding};
-use crate::{Evaluation, Faithfulness, Run, Scores, Settings, Source};
+use crate::inputs::{CheckedSplit, DataLoader, Encoders, Features, Skip, Sources, text_encoding};
+use crate::{Evaluation, Faithfulness, Images, Reliance, Run, Scores, Settings, Source};
 
 /// The best weights of a [`Run`], with its encoders and tokeniser.
 pub struct Trained<B: Backend, M = Model<B>> {
@@ -22,7 +22,9 @@ pub struct Trained<B: Backend, M = Model<B>> {
     pub(crate) encoders: Encoders<B>,
     pub(crate) text: Arc<TextEncoding>,
     shape: InputShape,
-    needs: Needs,
+    pub(crate) needs: Needs,
+    /// Whether it has learnt no rationales.
+    pub(crate) answers_only: bool,
     pub(crate) settings: Settings,
     pub(crate) device: B::Device,
 }
@@ -73,18 +75,32 @@ impl Run {
         }
         let (settings, shape) = (self.settings.clone(), self.inputs.shape);
         let sources = self.inputs.sources.find(&settings, &needs)?;
+        let answers_only = self.inputs.answers_only && settings.train.epochs > 0;
         checked::<B, _>(device, || {
             let mut networks =
-                Networks::build(&settings, &needs, || build(&shape, sources.frozen_folder()))?;
+                Networks::build(&settings, &needs, self.inputs.answers_only, || {
+                    build(&shape, sources.frozen_folder())
+                })?;
             self.load_weights(&self.best(), &mut networks)?;
             self.inputs.sources.check_same(&sources)?;
             let text = text_encoding(&settings, &needs, Vocabulary::read(&self.tokenizer())?);
             ensure!(
-                text.input_shape(shape.object_width, shape.word_width) == shape,
+                text.input_shape(shape.object_width, shape.word_width)
+                    .with_sentence_width(shape.sentence_width)
+                    == shape,
                 "the run's tokenizer.json does not fit its inputs.json; restore them from a copy"
             );
             let encoders = Encoders::load(&sources, &settings, &needs, device)?;
-            Ok(Trained { networks, encoders, text, shape, needs, settings, device: device.clone() })
+            Ok(Trained {
+                networks,
+                encoders,
+                text,
+                shape,
+                needs,
+                answers_only,
+                settings,
+                device: device.clone(),
+            })
         })
     }
 
@@ -103,6 +119,46 @@ impl Run {
         })?;
         let Some(identity) = identity else { return Ok(()) };
         identity.check_loaded(self, networks.frozen_fingerprint()?)
+    }
+}
+
+impl<B: Backend> Trained<B> {
+    /// A backbone that needs no training and so no run, such as the preset `siglip`.
+    pub fn zero_shot(mut settings: Settings, device: &B::Device) -> Result<Self> {
+        let needs = settings.model.needs();
+        ensure!(
+            needs.is_zero_shot,
+            "untrained, the preset `{}` only guesses; train it, or take `siglip`",
+            settings.preset
+        );
+        ensure!(
+            !B::ad_enabled(device),
+            "evaluate on a backend without autodiff, which turns dropout off"
+        );
+        settings.train.share_networks = true;
+        settings.validate()?;
+        let sources = Sources::default().find(&settings, &needs)?;
+        checked::<B, _>(device, || {
+            let encoders = Encoders::<B>::load(&sources, &settings, &needs, device)?;
+            let (_, regions) = encoders.regions.as_ref().context("imported features need a run")?;
+            let text = text_encoding(&settings, &needs, Vocabulary::default());
+            let shape = text
+                .input_shape(regions.width(), None)
+                .with_sentence_width(encoders.sentence_width());
+            let networks = Networks::build(&settings, &needs, false, || {
+                Ok(settings.model.init(&shape, device)?)
+            })?;
+            Ok(Self {
+                networks,
+                encoders,
+                text,
+                shape,
+                needs,
+                answers_only: false,
+                settings,
+                device: device.clone(),
+            })
+        })
     }
 }
 
@@ -125,13 +181,48 @@ impl<B: Backend, M: Backbone<B>> Trained<B, M> {
         Ok((whole, faithfulness))
     }
 
+    /// Scores the split on other `images`, and compares that with `own`, its evaluation on the true ones.
+    pub fn judge_reliance(
+        &self,
+        source: &Source,
+        images: Images,
+        own: &Evaluation,
+    ) -> Result<Reliance> {
+        ensure!(
+            self.encoders.regions.is_some(),
+            "this run reads imported features, which cannot be computed for other images"
+        );
+        let split = self.read_labelled(source)?.with_images(images)?;
+        let loader = self.loader(self.features(source).examples(split, self.text.clone())?)?;
+        let (split, other) = (loader.examples.split(), self.on(&loader).evaluate()?);
+        ensure!(
+            own.questions.len() == other.questions.len(),
+            "that evaluation is of another split"
+        );
+        Ok(Reliance::new(split, images, own, other))
+    }
+
     /// The leaderboard's row for each question of a split, labelled or not. It never skips one.
     pub fn predict(&self, source: &Source) -> Result<Vec<Row>> {
+        let rows = self.on(&self.unlabelled(source)?).predict()?;
+        let rows: Option<_> = rows.iter().map(Probabilities::to_row).collect();
+        rows.context(
+            "these questions have other choices than VCR's four and four; use `predict_to`",
+        )
+    }
+
+    /// Writes those rows as CSV, for any numbers of choices, and counts them.
+    pub fn predict_to(&self, source: &Source, file: &Path) -> Result<usize> {
+        let loader = self.unlabelled(source)?;
+        let rows = self.on(&loader).predict()?;
+        leaderboard::write_probabilities(file, loader.examples.split(), &rows)?;
+        Ok(rows.len())
+    }
+
+    fn unlabelled(&self, source: &Source) -> Result<DataLoader> {
         let split =
             CheckedSplit::read(source.data()?, &source.split, &source.features, Skip::None)?;
-        let examples =
-            self.features(source).under_every_answer().examples(split, self.text.clone())?;
-        self.on(&self.loader(examples)?).predict()
+        self.loader(self.features(source).under_every_answer().examples(split, self.text.clone())?)
     }
 
     fn on<'a>(&'a self, loader: &'a DataLoader) -> Inference<'a, B, M> {
@@ -139,9 +230,19 @@ impl<B: Backend, M: Backbone<B>> Trained<B, M> {
     }
 
     fn labelled(&self, source: &Source) -> Result<DataLoader> {
-        let split =
-            source.read_labelled(Skip::new(source.skip_invalid, &self.settings, &self.needs))?;
-        self.loader(self.features(source).examples(split, self.text.clone())?)
+        self.loader(self.features(source).examples(self.read_labelled(source)?, self.text.clone())?)
+    }
+
+    fn read_labelled(&self, source: &Source) -> Result<CheckedSplit> {
+        source.read_labelled(Skip::new(source.skip_invalid, &self.settings, &self.needs))
+    }
+
+    pub(crate) fn warn_if_new_task(&self, has_rationales: bool) {
+        if has_rationales && self.answers_only {
+            warning!(
+                "this run has learnt only answers, and scores rationales as if they were such"
+            );
+        }
     }
 
     fn features<'a>(&'a self, source: &'a Source) -> Features<'a, B> {
@@ -155,6 +256,7 @@ impl<B: Backend, M: Backbone<B>> Trained<B, M> {
             found == trained,
             "the features of regions and words are {found:?} wide, and this run was trained on {trained:?}; import those that it was trained on"
         );
+        self.warn_if_new_task(examples.split().has_rationales());
         Ok(DataLoader::new::<B>(examples, &self.settings))
     }
 }

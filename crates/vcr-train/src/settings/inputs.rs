@@ -5,8 +5,8 @@ use serde::{Deserialize, Serialize};
 section! {
     /// How regions become features.
     ObjectSettings {
-        /// `pixels`, a ResNet's Hugging Face name or folder, a checkpoint of VL-BERT, or
-        /// `imported:NAME`.
+        /// `pixels`, `none`, the Hugging Face name or folder of a ResNet, SigLIP, ViT or DINOv2,
+        /// a checkpoint of VL-BERT, or `imported:NAME`.
         encoder: String = ObjectSettings::PIXELS.into(),
         /// How a ResNet describes a region.
         pooling: Pooling = Pooling::Box,
@@ -21,9 +21,15 @@ section! {
 
 impl ObjectSettings {
     pub(crate) const PIXELS: &str = "pixels";
+    pub(crate) const NONE: &str = "none";
+
+    /// Whether the encoder needs no files.
+    pub(crate) fn is_built_in(&self) -> bool {
+        [Self::PIXELS, Self::NONE].contains(&self.encoder.as_str())
+    }
 
     pub(crate) fn reads_outlines(&self) -> bool {
-        self.pooling == Pooling::Mask && self.encoder != Self::PIXELS && self.imported().is_none()
+        self.pooling == Pooling::Mask && !self.is_built_in() && self.imported().is_none()
     }
 
     /// The name that the features were imported under.
@@ -48,7 +54,7 @@ section! {
     TextSettings {
         /// What the model reads.
         input: TextInput = TextInput::Learnt,
-        /// A BERT's Hugging Face name or folder; unused for learnt words.
+        /// The Hugging Face name or folder of a BERT or, for sentences, of a SigLIP; unused for learnt words.
         model: String = String::new(),
         /// Starts the transformer's text side from that BERT.
         pretrained_weights: bool = false,
@@ -78,4 +84,6 @@ pub enum TextInput {
     Pieces,
     /// A frozen BERT's features of each word.
     Features,
+    /// A frozen SigLIP's vector of each sentence.
+    Sentences,
 }

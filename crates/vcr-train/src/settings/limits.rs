@@ -26,6 +26,7 @@ impl Settings {
     pub(crate) fn undeclared_needs(&self) -> Needs {
         let (preset, mut needs) = (self.model.needs(), Needs::default());
         (needs.units, needs.published) = (preset.units, preset.published);
+        (needs.reads_sentences, needs.reads_text) = (preset.reads_sentences, preset.reads_text);
         needs
     }
 
@@ -41,7 +42,10 @@ impl Settings {
         for (key, (holds, rule)) in [
             (
                 "objects.encoder",
-                (!objects.encoder.is_empty(), "must be \"pixels\", or name a ResNet"),
+                (
+                    !objects.encoder.is_empty(),
+                    "must be \"pixels\" or \"none\", or name a pretrained model",
+                ),
             ),
             ("objects.max_objects", count(objects.max_objects)),
             (
@@ -97,13 +101,23 @@ impl Settings {
             ),
             (
                 "text.input",
+                !needs.reads_sentences || text.input == TextInput::Sentences,
+                "must be \"sentences\" for this backbone",
+            ),
+            (
+                "text.input",
+                needs.reads_sentences || text.input != TextInput::Sentences,
+                "must not be \"sentences\" for this backbone, which reads words",
+            ),
+            (
+                "text.input",
                 needs.reads_word_features || text.input != TextInput::Features,
                 "must be \"pieces\" or \"learnt\" for this backbone, which reads no word features",
             ),
             (
                 "text.model",
                 text.input == TextInput::Learnt || !text.model.is_empty(),
-                "must name a BERT unless `text.input` is \"learnt\"",
+                "must name a pretrained model unless `text.input` is \"learnt\"",
             ),
             (
                 "text.imported",
@@ -122,8 +136,8 @@ impl Settings {
             ),
             (
                 "train.epochs",
-                train.epochs > 0 || !train.init.is_empty(),
-                "must be above 0 unless `train.init` names weights to score",
+                train.epochs > 0 || !train.init.is_empty() || needs.is_zero_shot,
+                "must be above 0 unless `train.init` names weights to score, or the backbone is zero-shot, as `siglip` is",
             ),
             (
                 "adversarial.steps",

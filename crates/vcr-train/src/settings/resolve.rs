@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use toml::{Table, Value};
 
-use super::{FORMAT_VERSION, ObjectSettings, Pooling, Settings, TextInput};
+use super::{FORMAT_VERSION, Pooling, Settings, TextInput};
 
 /// The longest settings or study file.
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -133,7 +133,7 @@ impl Settings {
     /// A run must find its local files again from any working directory.
     pub(crate) fn with_absolute_paths(mut self) -> Result<Self> {
         let Self { objects, text, train, .. } = &mut self;
-        let resnet = (objects.encoder != ObjectSettings::PIXELS).then_some(&mut objects.encoder);
+        let resnet = (!objects.is_built_in()).then_some(&mut objects.encoder);
         let bert = (text.input != TextInput::Learnt).then_some(&mut text.model);
         let names = resnet.into_iter().chain(bert).chain([&mut train.init]);
         for name in names.filter(|name| Path::new(name).exists()) {

@@ -33,11 +33,11 @@ pub fn forward_and_backward<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<
     let (forked, clean, Losses { others, terms, .. }) = Phase::Forward.during(|| {
         let forked = networks.with_list(networks.list.clone().fork(&batch.answers.device()));
         let predictions = precision.during(|| forked.forward(batch));
-        let clean = predictions.each_ref().map(logits);
+        let clean = Vec::from_iter(predictions.iter().map(logits));
         anyhow::Ok((forked, clean, objective.forward(predictions, batch, *lambda)?))
     })?;
     let mut at_logits = Vec::new();
-    for (task, clean) in [Task::Answer, Task::Rationale(0)].into_iter().zip(&clean) {
+    for (task, clean) in batch.tasks().map(|task| task.0).zip(&clean) {
         at_logits.push(attack(micro_batch, task, clean.clone().inner(), settings, &mut add)?);
     }
     let loss = Phase::Forward.during(|| {
@@ -45,7 +45,7 @@ pub fn forward_and_backward<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<
         let tasks = tasks.map(|(logits, gradient)| (logits * Tensor::from_inner(gradient)).sum());
         tasks.chain(others.into_iter().map(|loss| loss * *weight)).reduce(Tensor::add)
     });
-    let loss = loss.expect("there are two tasks");
+    let loss = loss.expect("there is a task");
     add(GradientsParams::from_grads(Phase::Backward.during(|| loss.backward()), &forked.list));
     Ok(terms)
 }

@@ -150,6 +150,14 @@ impl<B: AutodiffBackend> Training<B> {
         let train = if settings.train.epochs > 0 { Some(read("train")?) } else { None };
         let val = read("val")?;
         let first = train.as_ref().unwrap_or(&val);
+        let answers_only = !val.split.has_rationales();
+        ensure!(
+            first.split.has_rationales() != answers_only,
+            "only one of train and val has rationales; give them to both or to neither"
+        );
+        if answers_only && train.is_some() {
+            note!("there are no rationales, so only Q→A is trained, and nothing is aligned");
+        }
 
         // Find the other inputs, and compare all of them with the run's record.
         let start = match &earlier {
@@ -177,6 +185,7 @@ impl<B: AutodiffBackend> Training<B> {
             shape,
             custom_backbone,
             custom_similarity: similarity.is_some(),
+            answers_only,
         };
         inputs.to_json()?;
         if let Some(earlier) = &earlier {
@@ -185,7 +194,8 @@ impl<B: AutodiffBackend> Training<B> {
 
         // Build the networks and load any checkpoint, which can still fail at once.
         B::seed(device, derived_seed(settings.train.seed, "weights", 0));
-        let mut networks = Networks::build(&settings, needs, || build(&shape, &start))?;
+        let mut networks =
+            Networks::build(&settings, needs, answers_only, || build(&shape, &start))?;
         memory::check_model_size(&networks, &settings)?;
         start.load_run(&mut networks)?;
         let objective = Objective::new(&settings.align, similarity);

@@ -20,7 +20,7 @@ pub struct Objective<B: Backend> {
 /// Each is a mean over the batch, `[1]`.
 pub struct Losses<B: Backend> {
     pub total: Tensor<B, 1>,
-    /// What it holds beside the two tasks' losses.
+    /// What it holds beside the tasks' losses.
     pub others: Vec<Tensor<B, 1>>,
     /// The terms of [`MeanLosses`](crate::run::MeanLosses), without gradient.
     pub terms: Tensor<B, 1>,
@@ -46,41 +46,54 @@ impl<B: Backend> Objective<B> {
         Self { alignment: similarity.map(|similarity| config.init(similarity)) }
     }
 
+    /// `predictions` has one for each of the batch's tasks.
     pub fn forward(
         &self,
-        [answers, rationales]: [Prediction<B>; 2],
+        predictions: Vec<Prediction<B>>,
         batch: &Batch<B>,
         lambda: f64,
     ) -> Result<Losses<B>> {
-        let device = answers.scores.device();
-        let task = |prediction: &Prediction<B>, labels: &Tensor<B, 1, Int>| {
+        let device = batch.answer_labels.device();
+        let (mut losses, mut accuracies, mut others) = (Vec::new(), Vec::new(), Vec::new());
+        for (prediction, (_, _, labels)) in predictions.iter().zip(batch.tasks()) {
             let hits =
                 prediction.scores.clone().detach().argmax(1).squeeze_dim(1).equal(labels.clone());
-            (task_loss(prediction, labels), hits.float().mean())
-        };
-        let (answer_loss, q_a) = task(&answers, &batch.answer_labels);
-        let (rationale_loss, qa_r) = task(&rationales, &batch.rationale_labels);
-        let mut others: Vec<_> =
-            answers.auxiliary_loss.into_iter().chain(rationales.auxiliary_loss).collect();
+            losses.push(task_loss(prediction, labels));
+            accuracies.push(hits.float().mean());
+            others.extend(prediction.auxiliary_loss.clone());
+        }
 
-        let align_loss = match (&self.alignment, answers.maps.zip(rationales.maps)) {
-            (None, _) => Tensor::zeros([1], &device),
-            (Some(_), None) => bail!(
-                "this backbone returns no attention maps to align; train it with --align none"
-            ),
-            (Some(alignment), Some((answer_maps, rationale_maps))) => alignment.forward(
-                Candidates::new(answer_maps, batch.answer_labels.clone()),
-                Candidates::new(rationale_maps, batch.rationale_labels.clone()),
-                Some(batch.answers.objects.mask.clone()),
-                Reduction::Mean,
-            ),
+        let align_loss = match (&self.alignment, &predictions[..]) {
+            (Some(alignment), [answers, rationales]) => {
+                let Some((answer_maps, rationale_maps)) =
+                    answers.maps.clone().zip(rationales.maps.clone())
+                else {
+                    bail!(
+                        "this backbone returns no attention maps to align; train it with --align none"
+                    );
+                };
+                alignment.forward(
+                    Candidates::new(answer_maps, batch.answer_labels.clone()),
+                    Candidates::new(rationale_maps, batch.rationale_labels.clone()),
+                    Some(batch.answers.objects.mask.clone()),
+                    Reduction::Mean,
+                )
+            }
+            _ => Tensor::zeros([1], &device),
         };
         // At λ = 0 it is only reported: adding zeros would reorder the gradient's sums.
         others.extend((lambda > 0.0).then(|| align_loss.clone() * lambda));
         let total =
-            others.iter().cloned().fold(answer_loss.clone() + rationale_loss.clone(), Tensor::add);
-        let terms = [total.clone(), answer_loss, rationale_loss, align_loss, q_a, qa_r];
-        Ok(Losses { total, others, terms: Tensor::cat(terms.map(Tensor::detach).to_vec(), 0) })
+            losses.iter().chain(&others).cloned().reduce(Tensor::add).expect("there is a task");
+        for of_tasks in [&mut losses, &mut accuracies] {
+            of_tasks.resize_with(2, || Tensor::from_floats([f32::NAN], &device));
+        }
+        let terms = [vec![total.clone()], losses, vec![align_loss], accuracies].concat();
+        Ok(Losses {
+            total,
+            others,
+            terms: Tensor::cat(terms.into_iter().map(Tensor::detach).collect(), 0),
+        })
     }
 }
 

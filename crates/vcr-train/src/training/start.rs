@@ -59,7 +59,7 @@ impl<'a> Start<'a> {
             "setting `train.init` names no run of ours, and an original's checkpoint needs a transformer that reads \"pieces\", such as the preset `paper-uniter` or `paper-vl-bert`"
         );
         let (mut sources, mut weights) = (pinned.find(settings, needs)?, Weights::Random);
-        if text.input != TextInput::Learnt {
+        if matches!(text.input, TextInput::Pieces | TextInput::Features) {
             sources.tokenizer = Some(pinned.find_tokenizer(&text.model)?);
         }
         if is_custom && !train.init.is_empty() {

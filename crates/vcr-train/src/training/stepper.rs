@@ -44,7 +44,7 @@ impl<B: AutodiffBackend> Stepper<B> {
         let device = &devices[0];
         crate::backend::check_device::<B>(settings.train.precision, device)?;
         let build = || Ok(settings.model.init(&examples.shape(), device)?);
-        let networks = Networks::build(settings, &settings.model.needs(), build)?;
+        let networks = Networks::build(settings, &settings.model.needs(), false, build)?;
         let objective = Objective::new(&settings.align, None);
         let (learning_rate, lambda) = (settings.optimizer.learning_rate, settings.align.lambda);
         let mut trainer = Trainer::new(networks, objective, settings, devices)?;
@@ -95,7 +95,7 @@ impl<B: AutodiffBackend> Stepper<B> {
                 Prediction::new(scores).with_maps(masked_softmax(logits, mask))
             };
             for (objective, seconds) in objectives.iter().zip(&mut seconds) {
-                let predictions = [(); 2].map(predict);
+                let predictions = [(); 2].map(predict).into();
                 B::sync(device)?;
                 let started = Instant::now();
                 objective.forward(predictions, &batch, self.step.lambda)?.total.backward();

@@ -14,6 +14,8 @@ mod mutations;
 mod originals;
 mod own_inputs;
 mod page;
+mod photographs;
+mod plain;
 mod pretrained;
 #[cfg(unix)]
 mod processes;

@@ -6,11 +6,14 @@ use std::path::Path;
 use std::time::UNIX_EPOCH;
 
 use decode::decode;
+use image::metadata::Orientation;
 use image::{DynamicImage, RgbImage};
 use rayon::prelude::*;
 
+use crate::dataset::record::Boxes;
+use crate::dataset::record::plain::GRID;
 use crate::files::Fingerprint;
-use crate::{Error, Metadata, Outline, Problem, Record, Result, Split};
+use crate::{Error, Metadata, Object, Outline, Problem, Record, Result, Split};
 
 /// An image with the object list that both tasks see.
 #[derive(Clone, Debug)]
@@ -37,9 +40,7 @@ impl AnnotatedImage {
     /// stored pixels and not the upright size.
     pub fn read(image: &Path, metadata: Option<&Path>) -> Result<(Self, Vec<String>)> {
         let (stored, orientation) = decode(image, &mut Fingerprint::default())?;
-        let mut upright = DynamicImage::from(stored.clone());
-        upright.apply_orientation(orientation);
-        let upright = upright.into_rgb8();
+        let upright = turned(stored.clone(), orientation);
         let Some(path) = metadata else { return Ok((Self::new(upright, &[]), Vec::new())) };
         let metadata = Metadata::read(path)?;
         let is_upright = upright.dimensions() == (metadata.width, metadata.height);
@@ -57,6 +58,14 @@ impl AnnotatedImage {
             return Err(Problem::new(path, message).in_field("names").into());
         }
         Ok((Self::new(pixels, &boxes), names))
+    }
+
+    /// Adds the boxes of `objects`, clipped to the image. The error says which is wrong.
+    pub fn add_boxes(&mut self, objects: &[Object]) -> Result<(), String> {
+        let boxes: Vec<_> = objects.iter().map(|object| object.corners).collect();
+        let checked = Metadata::of_boxes(self.pixels.dimensions(), &boxes, Path::new(""));
+        self.regions.extend(checked.map_err(|problem| problem.message)?.boxes);
+        Ok(())
     }
 }
 
@@ -137,7 +146,13 @@ impl Split {
             .map(|image| {
                 let record = self.first_record_of(image);
                 let mut stamp = Fingerprint::default();
-                for name in [&record.img_fn, &record.metadata_fn] {
+                if let Boxes::Listed(boxes) = &record.boxes {
+                    stamp.add(bytemuck::cast_slice(boxes.as_flattened()));
+                }
+                for name in [&record.img_fn, &record.metadata_fn]
+                    .into_iter()
+                    .filter(|name| !name.is_empty())
+                {
                     let path = self.image_file(name);
                     stamp.add(path.as_os_str().as_encoded_bytes());
                     if let Ok(file) = path.metadata() {
@@ -173,30 +188,71 @@ impl Split {
 
     fn load(&self, record: &Record) -> Result<Loaded, Vec<Problem>> {
         let mut digest = Fingerprint::default();
-        let pixels = decode(&self.image_file(&record.img_fn), &mut digest).map_err(|error| {
+        let decoded = decode(&self.image_file(&record.img_fn), &mut digest).map_err(|error| {
             self.problem(
                 record,
-                "img_fn",
+                record.key("img_fn"),
                 format!("{error}; replace it, or unpack the images again"),
             )
         });
-        let metadata = Metadata::read(&self.image_file(&record.metadata_fn))
-            .map_err(|error| self.problem(record, "metadata_fn", error));
-        let (pixels, metadata) = match (pixels, metadata) {
+        let (pixels, metadata) = if record.is_plain() {
+            decoded
+                .and_then(|(stored, orientation)| {
+                    self.with_own_boxes(record, turned(stored, orientation))
+                })
+                .map_err(|problem| vec![problem])?
+        } else {
             // VCR's boxes are on the stored pixels.
-            (Ok((pixels, _)), Ok(metadata)) => (pixels, metadata),
-            (pixels, metadata) => {
-                return Err(pixels.err().into_iter().chain(metadata.err()).collect());
-            }
+            self.with_metadata(record, decoded.map(|(stored, _)| stored))?
         };
-        if let Some(message) = size_fault(&record.img_fn, &pixels, &metadata) {
-            return Err(vec![self.problem(record, "img_fn", message)]);
-        }
         for corner in metadata.boxes.as_flattened() {
             digest.add_number(corner.to_bits().into());
         }
         Ok(Loaded { pixels, metadata, digest: digest.number() })
     }
+
+    fn with_metadata(
+        &self,
+        record: &Record,
+        pixels: Result<RgbImage, Problem>,
+    ) -> Result<(RgbImage, Metadata), Vec<Problem>> {
+        let metadata = Metadata::read(&self.image_file(&record.metadata_fn))
+            .map_err(|error| self.problem(record, "metadata_fn", error));
+        match (pixels, metadata) {
+            (Ok(pixels), Ok(metadata)) => match size_fault(&record.img_fn, &pixels, &metadata) {
+                Some(message) => Err(vec![self.problem(record, "img_fn", message)]),
+                None => Ok((pixels, metadata)),
+            },
+            (pixels, metadata) => Err(pixels.err().into_iter().chain(metadata.err()).collect()),
+        }
+    }
+
+    fn with_own_boxes(
+        &self,
+        record: &Record,
+        pixels: RgbImage,
+    ) -> Result<(RgbImage, Metadata), Problem> {
+        let size = pixels.dimensions();
+        let grid: [_; GRID * GRID] = std::array::from_fn(|cell| {
+            let (column, row) = (cell % GRID, cell / GRID);
+            let [x, y] = [size.0, size.1].map(|side| {
+                move |line: usize| (line as u64 * u64::from(side) / GRID as u64) as f32
+            });
+            [x(column), y(row), x(column + 1), y(row + 1)]
+        });
+        let boxes = if let Boxes::Listed(boxes) = &record.boxes { &boxes[..] } else { &grid };
+        let metadata = Metadata::of_boxes(size, boxes, &self.path()).map_err(|problem| {
+            let field = problem.field.as_deref().unwrap_or_default().replace("boxes", "objects");
+            problem.on_line(record.line).in_field(field)
+        })?;
+        Ok((pixels, metadata))
+    }
+}
+
+fn turned(stored: RgbImage, orientation: Orientation) -> RgbImage {
+    let mut upright = DynamicImage::from(stored);
+    upright.apply_orientation(orientation);
+    upright.into_rgb8()
 }
 
 fn size_fault(name: &str, pixels: &RgbImage, metadata: &Metadata) -> Option<String> {

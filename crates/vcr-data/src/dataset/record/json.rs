@@ -25,6 +25,17 @@ pub(crate) fn parse_json<T: DeserializeOwned>(json: &[u8], file: &Path) -> Resul
     })
 }
 
+/// The same for one line of a `.jsonl` file.
+pub(super) fn parse_line<T: DeserializeOwned>(
+    json: &[u8],
+    file: &Path,
+    line: usize,
+) -> Result<T, Vec<Problem>> {
+    parse_json(json, file)
+        .or_else(|problem| parse_json(&with_nan_as_null(json).ok_or(problem)?, file))
+        .map_err(|problem| vec![problem.on_line(line)])
+}
+
 fn explain(error: &serde_json::Error, json: &[u8]) -> String {
     let cause = error.to_string().replace(" at line 1 column ", " at column ");
     match error.classify() {
@@ -42,7 +53,7 @@ fn explain(error: &serde_json::Error, json: &[u8]) -> String {
 
 /// Python's `json` writes a gap in a pandas column as a bare `NaN`, which JSON lacks. Returns
 /// the text with `null` for each, if there is any.
-pub(super) fn with_nan_as_null(json: &[u8]) -> Option<Vec<u8>> {
+fn with_nan_as_null(json: &[u8]) -> Option<Vec<u8>> {
     let mut mended = Vec::with_capacity(json.len());
     let (mut rest, mut in_string) = (json, false);
     while !rest.is_empty() {

@@ -1,18 +1,19 @@
 //! One question, as a line of a split file holds it.
 
 mod json;
+pub(crate) mod plain;
 mod rules;
 
 use std::path::Path;
 
 pub(crate) use json::parse_json;
-use rules::{index_fault, path_fault};
+use rules::{UNPAIRED, index_fault, label_fault, path_fault};
 pub(crate) use rules::{object_count_fault, objects_fault, sentence_fault};
 
 use crate::dataset::sentence::Whole;
 use crate::{Problem, Sentence};
 
-/// Answers per question, and rationales per question.
+/// VCR's answers per question, and its rationales per question.
 pub const CHOICES: usize = 4;
 
 /// A question about an image, with its choices.
@@ -25,9 +26,9 @@ pub struct Record {
     pub annot_id: String,
     /// The number that ends its `img_id`, by which TAB-VCR's files name the image.
     pub image_number: Option<u64>,
-    /// The image, under `vcr1images/`, with `/` between folders.
+    /// The image, with `/` between folders: under `vcr1images/`, or under a plain dataset's folder.
     pub img_fn: String,
-    /// The image's boxes, under `vcr1images/`.
+    /// The image's boxes, under `vcr1images/`; empty in a plain dataset.
     pub metadata_fn: String,
     /// The class name of each box.
     pub objects: Vec<String>,
@@ -35,12 +36,23 @@ pub struct Record {
     pub question: Sentence,
     /// The answers to choose from.
     pub answer_choices: Vec<Sentence>,
-    /// The rationales to choose from.
+    /// The rationales to choose from, if the dataset has any.
     pub rationale_choices: Vec<Sentence>,
     /// The correct choices, unless the split hides them.
     pub labels: Option<Labels>,
     /// The object that the question is about, if the data names it.
     pub evidence: Option<usize>,
+    pub(crate) boxes: Boxes,
+}
+
+/// Where the boxes of a record's objects are.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Boxes {
+    MetadataFile,
+    /// `[x1, y1, x2, y2]` in pixels of the upright image.
+    Listed(Vec<[f32; 4]>),
+    /// The record names no objects, so they are the cells of a grid.
+    Grid,
 }
 
 /// The indices of the correct choices.
@@ -49,7 +61,7 @@ pub struct Record {
 pub struct Labels {
     /// The correct answer.
     pub answer: usize,
-    /// The correct rationale.
+    /// The correct rationale; 0 if there are none.
     pub rationale: usize,
 }
 
@@ -78,11 +90,18 @@ enum Id {
     Number(u64),
 }
 
+impl From<Id> for String {
+    fn from(id: Id) -> Self {
+        match id {
+            Id::Text(text) => text,
+            Id::Number(number) => number.to_string(),
+        }
+    }
+}
+
 impl Record {
     pub(crate) fn parse(json: &[u8], file: &Path, line: usize) -> Result<Self, Vec<Problem>> {
-        let raw: Line = parse_json(json, file)
-            .or_else(|problem| parse_json(&json::with_nan_as_null(json).ok_or(problem)?, file))
-            .map_err(|problem| vec![problem.on_line(line)])?;
+        let raw: Line = json::parse_line(json, file, line)?;
         let problems: Vec<_> = (raw.faults().into_iter())
             .map(|(field, message)| Problem::new(file, message).on_line(line).in_field(field))
             .collect();
@@ -91,10 +110,7 @@ impl Record {
         }
         Ok(Self {
             line,
-            annot_id: match raw.annot_id {
-                Id::Text(text) => text,
-                Id::Number(number) => number.to_string(),
-            },
+            annot_id: raw.annot_id.into(),
             image_number: raw.img_id.and_then(|id| id.as_str()?.rsplit('-').next()?.parse().ok()),
             img_fn: raw.img_fn.replace('\\', "/"),
             metadata_fn: raw.metadata_fn.replace('\\', "/"),
@@ -106,7 +122,27 @@ impl Record {
             labels: (raw.answer_label.zip(raw.rationale_label))
                 .map(|(a, r)| Labels { answer: a.0 as usize, rationale: r.0 as usize }),
             evidence: raw.evidence_object.map(|index| index.0 as usize),
+            boxes: Boxes::MetadataFile,
         })
+    }
+
+    /// How many answers it has, and how many rationales.
+    pub fn choice_counts(&self) -> [usize; 2] {
+        [self.answer_choices.len(), self.rationale_choices.len()]
+    }
+
+    pub(crate) fn is_plain(&self) -> bool {
+        self.boxes != Boxes::MetadataFile
+    }
+
+    /// What its own file calls one of VCR's fields.
+    pub(crate) fn key(&self, of_vcr: &'static str) -> &'static str {
+        match of_vcr {
+            "annot_id" if self.is_plain() => "id",
+            "img_fn" if self.is_plain() => "image",
+            "answer_label" if self.is_plain() => "answer",
+            _ => of_vcr,
+        }
     }
 
     /// The question, then the answers, then the rationales.
@@ -123,8 +159,8 @@ impl Line {
         let mut note =
             |field: &str, fault: Option<String>| faults.extend(fault.map(|f| (field.into(), f)));
 
-        note("img_fn", path_fault(&self.img_fn));
-        note("metadata_fn", path_fault(&self.metadata_fn));
+        note("img_fn", path_fault(&self.img_fn, "vcr1images/"));
+        note("metadata_fn", path_fault(&self.metadata_fn, "vcr1images/"));
         note("objects", objects_fault(&self.objects));
         note("question", sentence_fault(&self.question, objects));
         for (name, choices, label, other_label) in [
@@ -140,14 +176,8 @@ impl Line {
                     note(&format!("{name}_choices[{index}]"), Some(fault));
                 }
             }
-            let mislabelled = match (label, other_label) {
-                (Some(Whole(label)), _) if label as usize >= CHOICES => {
-                    Some(format!("{label} is not a choice; use 0 to {}", CHOICES - 1))
-                }
-                (None, Some(_)) => Some("is missing; give both labels or neither".into()),
-                _ => None,
-            };
-            note(&format!("{name}_label"), mislabelled);
+            let unpaired = (label.is_none() && other_label.is_some()).then(|| UNPAIRED.into());
+            note(&format!("{name}_label"), label_fault(label, CHOICES).or(unpaired));
         }
         note(
             "evidence_object",

@@ -1,6 +1,9 @@
 //! What a record's fields must satisfy, and the limits on their size.
 
+use crate::dataset::sentence::Whole;
 use crate::{Sentence, Token};
+
+pub(super) const UNPAIRED: &str = "is missing; give both labels or neither";
 
 /// The most words and tagged objects in one sentence. Real VCR stays near 100.
 const MAX_WORDS: usize = 2_000;
@@ -10,14 +13,14 @@ const MAX_WORD_LENGTH: usize = 1_000;
 const MAX_OBJECTS: usize = 2_000;
 
 /// Judges `path` as both Unix and Windows would read it, so a dataset is valid on both or neither.
-pub(super) fn path_fault(path: &str) -> Option<String> {
+pub(super) fn path_fault(path: &str, folder: &str) -> Option<String> {
     const SEPARATORS: [char; 2] = ['/', '\\'];
     let has_drive = matches!(path.as_bytes(), [letter, b':', ..] if letter.is_ascii_alphabetic());
     let leaves = has_drive
         || path.starts_with(SEPARATORS)
         || path.split(SEPARATORS).any(|part| part.trim_end_matches(' ') == "..");
     (leaves || path.is_empty() || path.contains('\0'))
-        .then(|| format!("{path:?} must be a relative path inside vcr1images/"))
+        .then(|| format!("{path:?} must be a relative path inside {folder}"))
 }
 
 pub(crate) fn object_count_fault(objects: usize) -> Option<String> {
@@ -27,6 +30,11 @@ pub(crate) fn object_count_fault(objects: usize) -> Option<String> {
 /// A class name is held to a word's limit, since each tag on its object becomes that word.
 pub(crate) fn objects_fault(names: &[String]) -> Option<String> {
     object_count_fault(names.len()).or_else(|| names.iter().find_map(|name| word_fault(name)))
+}
+
+pub(super) fn label_fault(label: Option<Whole>, choices: usize) -> Option<String> {
+    let Whole(label) = label.filter(|label| label.0 as usize >= choices)?;
+    Some(format!("{label} is not a choice; use 0 to {}", choices.saturating_sub(1)))
 }
 
 pub(super) fn index_fault(index: u32, objects: usize) -> Option<String> {

@@ -12,6 +12,9 @@ impl Split {
     fn digest_text(&self) -> String {
         let mut digest = Fingerprint::default();
         for record in &self.records {
+            if record.is_plain() {
+                digest.add(record.choice_counts().map(|count| count as u8));
+            }
             for sentence in record.sentences() {
                 digest.add_number(sentence.tokens().len() as u64);
                 for token in sentence.tokens() {

@@ -5,31 +5,30 @@ use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
 use crate::files::{self, without_bom};
-use crate::{Error, Problem, Record, Result};
+use crate::{Error, Problem, Result};
 
 /// The longest line. Real ones stay below 10 kB.
 const MAX_LINE_BYTES: usize = 1 << 20;
 
 /// A line that is not blank.
-pub(super) struct Line {
-    number: usize,
+pub struct Line {
+    pub number: usize,
     /// `None` if the line is too long to keep.
     json: Option<Vec<u8>>,
 }
 
 impl Line {
-    pub fn parse(&self, file: &Path) -> Result<Record, Vec<Problem>> {
-        let Some(json) = &self.json else {
+    pub fn json(&self, file: &Path) -> Result<&[u8], Vec<Problem>> {
+        self.json.as_deref().ok_or_else(|| {
             let message =
                 format!("is longer than {MAX_LINE_BYTES} bytes; write one question per line");
-            return Err(vec![Problem::new(file, message).on_line(self.number)]);
-        };
-        Record::parse(json, file, self.number)
+            vec![Problem::new(file, message).on_line(self.number)]
+        })
     }
 }
 
 /// Yields an error only for what is wrong with the file as a whole.
-pub(super) struct Lines<'a> {
+pub struct Lines<'a> {
     path: &'a Path,
     reader: BufReader<File>,
     bytes: Vec<u8>,

@@ -1,23 +1,24 @@
-//! One `.jsonl` file of a dataset folder.
+//! One file of questions in a dataset folder.
 
 mod digest;
-mod lines;
+pub mod lines;
+mod reader;
+mod rows;
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use lines::Lines;
-use rayon::prelude::*;
+use reader::{Reader, file_of};
 
+use crate::dataset::record::Boxes;
 use crate::scenes::Scenes;
+use crate::text::sentences::Sentences;
 use crate::{Error, Labels, Problem, Record, Result};
 
 /// The splits that a dataset folder may hold.
 pub const SPLITS: [&str; 3] = ["train", "val", "test"];
-/// Lines that are parsed side by side. With the limit on a line, this bounds the memory in use.
-const LINES_AT_ONCE: usize = 128;
 /// A file with this many problems before its first question is some other kind of file.
 const HOPELESS_PROBLEMS: usize = 10_000;
 
@@ -26,6 +27,7 @@ const HOPELESS_PROBLEMS: usize = 10_000;
 pub struct Split {
     name: String,
     folder: PathBuf,
+    path: PathBuf,
     records: Vec<Record>,
     /// For each distinct image, the first record that shows it.
     first_records: Vec<usize>,
@@ -33,6 +35,7 @@ pub struct Split {
     images: Vec<usize>,
     left_out: usize,
     text_fingerprint: OnceLock<String>,
+    pub(crate) sentences: OnceLock<Sentences>,
 }
 
 impl Split {
@@ -42,13 +45,13 @@ impl Split {
             SPLITS.into_iter().filter(|name| file_of(folder, name).exists()).collect();
         if names.is_empty() {
             refuse_parquet(folder)?;
-            let remedy = "found no train.jsonl, val.jsonl or test.jsonl here; name the folder that holds them";
+            let remedy = "found no train.jsonl, val.jsonl or test.jsonl here, and no such .csv; name the folder that holds them";
             return Err(Problem::new(folder, remedy).into());
         }
         Ok(names)
     }
 
-    /// Reads `<folder>/<name>.jsonl`, and refuses it if any record is wrong.
+    /// Reads `<folder>/<name>.jsonl` or a plain dataset's `.csv`, and refuses it if any record is wrong.
     pub fn read(folder: &Path, name: &str) -> Result<Self> {
         let (split, problems) = Self::read_leniently(folder, name)?;
         Error::unless_empty(problems)?;
@@ -62,14 +65,15 @@ impl Split {
         if !path.exists() {
             refuse_parquet(folder)?;
         }
-        let (mut lines, mut lines_by_id) = (Lines::open(&path)?, HashMap::new());
+        let (mut reader, mut lines_by_id) = (Reader::open(&path, folder)?, HashMap::new());
         let (mut records, mut problems, mut left_out) = (Vec::new(), Vec::new(), 0);
         while !records.is_empty() || problems.len() < HOPELESS_PROBLEMS {
-            let some = lines.by_ref().take(LINES_AT_ONCE).collect::<Result<Vec<_>>>()?;
+            let some = reader.next_few()?;
             if some.is_empty() {
                 break;
             }
-            for record in some.par_iter().map(|line| line.parse(&path)).collect::<Vec<_>>() {
+            for record in some {
+                let record = record.and_then(|record| match_tasks(record, records.first(), &path));
                 match record.and_then(|record| claim_id(record, &mut lines_by_id, &path)) {
                     Ok(record) => records.push(record),
                     Err(faults) => {
@@ -108,21 +112,39 @@ impl Split {
         let mut indices = HashMap::new();
         let images = (records.iter().enumerate())
             .map(|(index, record)| {
-                *indices.entry((&record.img_fn, &record.metadata_fn)).or_insert_with(|| {
+                // Two records of a plain dataset may list different objects in one image.
+                let listed = match &record.boxes {
+                    Boxes::Listed(boxes) => {
+                        Some(bytemuck::cast_slice::<_, u32>(boxes.as_flattened()))
+                    }
+                    _ => None,
+                };
+                *indices.entry((&record.img_fn, &record.metadata_fn, listed)).or_insert_with(|| {
                     first_records.push(index);
                     first_records.len() - 1
                 })
             })
             .collect();
-        let text_fingerprint = OnceLock::new();
-        Self { name, folder, records, first_records, images, left_out, text_fingerprint }
+        let (path, (text_fingerprint, sentences)) = (file_of(&folder, &name), Default::default());
+        Self {
+            name,
+            folder,
+            path,
+            records,
+            first_records,
+            images,
+            left_out,
+            text_fingerprint,
+            sentences,
+        }
     }
 
     /// Whether the split is generated scenes, judged by its first valid record.
     pub fn is_generated(folder: &Path, name: &str) -> bool {
         let path = file_of(folder, name);
-        let lines = Lines::open(&path).into_iter().flatten().map_while(Result::ok);
-        let first = lines.take(HOPELESS_PROBLEMS).find_map(|line| line.parse(&path).ok());
+        let Ok(mut reader) = Reader::open(&path, folder) else { return false };
+        let batches = std::iter::from_fn(|| reader.next_few().ok().filter(|some| !some.is_empty()));
+        let first = batches.flatten().take(HOPELESS_PROBLEMS).find_map(Result::ok);
         first.is_some_and(|record| Scenes::has_made(&record))
     }
 
@@ -131,9 +153,19 @@ impl Split {
         &self.name
     }
 
-    /// The `.jsonl` file.
+    /// Its file.
     pub fn path(&self) -> PathBuf {
-        file_of(&self.folder, &self.name)
+        self.path.clone()
+    }
+
+    /// Whether it is a plain dataset's, and not in VCR's format.
+    pub fn is_plain(&self) -> bool {
+        self.records.first().is_some_and(Record::is_plain)
+    }
+
+    /// Whether its questions have rationales. Either all do, or none.
+    pub fn has_rationales(&self) -> bool {
+        self.records.first().is_some_and(|record| !record.rationale_choices.is_empty())
     }
 
     /// The questions.
@@ -157,7 +189,11 @@ impl Split {
     }
 
     pub(crate) fn image_file(&self, name: &str) -> PathBuf {
-        self.folder.join("vcr1images").join(name)
+        if self.is_plain() {
+            self.folder.join(name)
+        } else {
+            self.folder.join("vcr1images").join(name)
+        }
     }
 
     /// Every question's labels, or an error that names the first without any.
@@ -170,7 +206,10 @@ impl Split {
         record.labels.ok_or_else(|| {
             let message =
                 "is missing, and training and scoring need labels; `predict` works without them";
-            Problem::new(&self.path(), message).on_line(record.line).in_field("answer_label").into()
+            Problem::new(&self.path(), message)
+                .on_line(record.line)
+                .in_field(record.key("answer_label"))
+                .into()
         })
     }
 
@@ -185,10 +224,6 @@ impl Split {
         );
         (copies > 0).then_some(warning).into_iter().collect()
     }
-}
-
-fn file_of(folder: &Path, name: &str) -> PathBuf {
-    folder.join(format!("{name}.jsonl"))
 }
 
 /// VCR's release on the hub keeps its parquet files one or two folders down.
@@ -209,6 +244,23 @@ fn refuse_parquet(folder: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Refuses a record that has rationales where the first has none, or the other way round.
+fn match_tasks(
+    record: Record,
+    first: Option<&Record>,
+    path: &Path,
+) -> Result<Record, Vec<Problem>> {
+    let counts = [first.unwrap_or(&record), &record].map(|record| record.rationale_choices.len());
+    let Some(first) = first.filter(|_| (counts[0] == 0) != (counts[1] == 0)) else {
+        return Ok(record);
+    };
+    let message = format!(
+        "has {}, and line {} has {}; give rationales to every question or to none",
+        counts[1], first.line, counts[0]
+    );
+    Err(vec![Problem::new(path, message).on_line(record.line).in_field("rationales")])
+}
+
 /// Refuses a record whose id an earlier one has.
 fn claim_id(
     record: Record,
@@ -223,7 +275,9 @@ fn claim_id(
         Entry::Occupied(earlier) => {
             let (id, line) = (earlier.key(), earlier.get());
             let message = format!("{id:?} is also on line {line}; give each question its own");
-            Err(vec![Problem::new(path, message).on_line(record.line).in_field("annot_id")])
+            Err(vec![
+                Problem::new(path, message).on_line(record.line).in_field(record.key("annot_id")),
+            ])
         }
     }
 }

@@ -42,6 +42,7 @@ impl Import<'_> {
         source: &BottomUp,
         mut progress: impl FnMut(Progress),
     ) -> Result<Imported> {
+        self.refuse_plain()?;
         let mut digest = Fingerprint::default();
         let mut locate = |paths: &[PathBuf], prefix| {
             index::locate(paths, prefix, self.split, digest.add(prefix), &mut progress)

@@ -46,6 +46,7 @@ type ImageKeys = [String; 2];
 impl Import<'_> {
     /// Writes a store of regions, named `uniter` by default.
     pub fn uniter(&self, source: &Uniter, mut progress: impl FnMut(Progress)) -> Result<Imported> {
+        self.refuse_plain()?;
         let annotated = ImageDb::annotated(&source.annotated)?;
         let detections = source.detections.as_deref().map(ImageDb::detections).transpose()?;
         let (keys, comparison) = match &source.text {

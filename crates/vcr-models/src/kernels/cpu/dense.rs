@@ -1,13 +1,13 @@
 //! Linear layers with their tails, and dropout.
 
-use fused_ops::math::normal;
+use fused_ops::math::{normal, sigmoid};
 use fused_ops::{Backward, Matrix, Outputs};
 
 use super::norm::layer_norm;
 use super::product::View;
 use super::rows::total;
 use crate::kernels::dense::DenseInputs;
-use crate::kernels::{Dense, Dropout, LayerNorm, Mask, Tail, unpack};
+use crate::kernels::{Dense, Dropout, LayerNorm, Mask, Tail, TanhGelu, unpack};
 
 pub fn dense(dense: Dense, inputs: Vec<Matrix>) -> Outputs<Matrix> {
     let DenseInputs { rows, weights, biases, tail } = dense.split(inputs);
@@ -83,6 +83,18 @@ fn gelu(input: Matrix) -> (Matrix, Backward<Matrix>) {
         vec![Some(gradient)]
     };
     (output, Box::new(backward))
+}
+
+pub fn tanh_gelu(_: TanhGelu, mut inputs: Vec<Matrix>) -> Outputs<Matrix> {
+    inputs[0].map_chunks(
+        #[inline(always)]
+        |_, chunk| {
+            for x in chunk {
+                *x *= sigmoid(*x * (TanhGelu::LINEAR + TanhGelu::CUBIC * *x * *x));
+            }
+        },
+    );
+    Outputs::constant(inputs)
 }
 
 fn add_and_norm(

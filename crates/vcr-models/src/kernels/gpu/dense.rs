@@ -16,7 +16,7 @@ use super::norm::{Normed, Summands};
 use super::product::{product, transposed, weight_gradient};
 use super::{dims, splat, vector_size, widen};
 use crate::kernels::dense::DenseInputs;
-use crate::kernels::{Dense, Dropout, Mask, Tail, unpack};
+use crate::kernels::{Dense, Dropout, Mask, Tail, TanhGelu, unpack};
 
 const ONE_OVER_ROOT_TAU: f32 = 0.398_942_3;
 
@@ -167,6 +167,26 @@ fn masked<R: CubeRuntime>(input: &CubeTensor<R>, mask: Mask) -> CubeTensor<R> {
     output
 }
 
+pub fn tanh_gelu<R: CubeRuntime>(
+    _: TanhGelu,
+    inputs: Vec<CubeTensor<R>>,
+) -> Outputs<CubeTensor<R>> {
+    let (input, (count, cube, size)) = (&inputs[0], for_each_vector(&inputs[0]));
+    let output = empty(input, dims(input), input.dtype);
+    gelu_by_tanh::launch(
+        &input.client,
+        count,
+        cube,
+        size,
+        array(input),
+        array(&output),
+        TanhGelu::LINEAR,
+        TanhGelu::CUBIC,
+        input.dtype.into(),
+    );
+    Outputs::constant(vec![output])
+}
+
 /// A grid with a unit for each vector of `matrix`, and their size.
 pub fn for_each_vector<R: CubeRuntime>(matrix: &CubeTensor<R>) -> (CubeCount, CubeDim, usize) {
     let size = vector_size(dims(matrix)[1]);
@@ -199,6 +219,23 @@ fn add_row<F: Float, N: Size>(
     if ABSOLUTE_POS < sums.len() {
         let sum = widen::<F, N>(sums[ABSOLUTE_POS]) + row[ABSOLUTE_POS % row.len()];
         sums[ABSOLUTE_POS] = Vector::cast_from(sum);
+    }
+}
+
+#[cube(launch)]
+fn gelu_by_tanh<F: Float, N: Size>(
+    input: &Array<Vector<F, N>>,
+    output: &mut Array<Vector<F, N>>,
+    linear: f32,
+    cubic: f32,
+    #[define(F)] _dtype: StorageType,
+) {
+    if ABSOLUTE_POS < input.len() {
+        let x = widen::<F, N>(input[ABSOLUTE_POS]);
+        let exponent = x * (splat::<N>(-linear) - x * x * splat::<N>(cubic));
+        // A shader need not handle infinity.
+        let power = Vector::exp(Vector::min(exponent, splat::<N>(80.0f32)));
+        output[ABSOLUTE_POS] = Vector::cast_from(x / (power + splat::<N>(1.0f32)));
     }
 }
 

@@ -9,12 +9,12 @@ use anyhow::{Result, anyhow, bail, ensure};
 use burn::prelude::*;
 use vcr_data::batch::{Objects, Padding, TaskInput};
 use vcr_data::scenes::Scenes;
-use vcr_data::{AnnotatedImage, Record, Task, read_outlines};
+use vcr_data::{AnnotatedImage, Object, Record, Task, read_outlines};
 use vcr_models::Backbone;
 
 use crate::inputs::{rounded, word_rows};
 use crate::settings::{ObjectSettings, TextInput};
-use crate::{Trained, Verdict};
+use crate::{ObjectDetector, Trained, Verdict};
 
 const MOST_CHOICES: usize = 64;
 
@@ -23,6 +23,7 @@ const MOST_CHOICES: usize = 64;
 pub struct Question {
     image: PathBuf,
     boxes: Option<PathBuf>,
+    objects: Vec<Object>,
     text: String,
     answers: Vec<String>,
     rationales: Vec<String>,
@@ -34,6 +35,7 @@ impl Question {
         Self {
             image: image.into(),
             boxes: None,
+            objects: Vec::new(),
             text: text.into(),
             answers: owned(answers),
             rationales: Vec::new(),
@@ -45,21 +47,47 @@ impl Question {
         Self { boxes: Some(metadata.into()), ..self }
     }
 
+    /// More objects, numbered after those that it has.
+    pub fn with_objects(mut self, objects: impl IntoIterator<Item = Object>) -> Self {
+        self.objects.extend(objects);
+        self
+    }
+
+    /// Adds the objects that `detector` finds.
+    pub fn with_detections<B: Backend>(self, detector: &ObjectDetector<B>) -> Result<Self> {
+        let (image, _) = AnnotatedImage::read(&self.image, self.boxes.as_deref())?;
+        let found = detector.detect(&[image.pixels])?.remove(0);
+        Ok(self.with_objects(found.into_iter().map(|found| Object::new(found.name, found.corners))))
+    }
+
     /// Two or more rationales, which are scored under the answer that the model picks.
     pub fn with_rationales(self, rationales: &[impl AsRef<str>]) -> Self {
         Self { rationales: owned(rationales), ..self }
     }
 
-    fn read(&self) -> Result<(AnnotatedImage, Record)> {
-        let Self { image, boxes, text, answers, rationales } = self;
+    /// Refuses too few or too many choices.
+    pub(crate) fn check_choices(&self) -> Result<()> {
+        let Self { answers, rationales, .. } = self;
         for (kind, count) in [("answers", answers.len()), ("rationales", rationales.len())] {
             ensure!(
                 (2..=MOST_CHOICES).contains(&count) || (kind, count) == ("rationales", 0),
                 "give 2 to {MOST_CHOICES} {kind} to choose from, not {count}"
             );
         }
-        let (image, names) = AnnotatedImage::read(image, boxes.as_deref())?;
-        let hint = if boxes.is_none() { "; tags need the image's boxes, from --boxes" } else { "" };
+        Ok(())
+    }
+
+    fn read(&self) -> Result<(AnnotatedImage, Record)> {
+        self.check_choices()?;
+        let Self { image, boxes, objects, text, answers, rationales } = self;
+        let (mut image, mut names) = AnnotatedImage::read(image, boxes.as_deref())?;
+        image.add_boxes(objects).map_err(|fault| anyhow!("the boxes: {fault}"))?;
+        names.extend(objects.iter().map(|object| object.name.clone()));
+        let hint = if names.is_empty() {
+            "; tags need the image's boxes, from --boxes, --box or --detect"
+        } else {
+            ""
+        };
         let record = Record::from_text(names, text, answers, rationales)
             .map_err(|fault| anyhow!("{fault}{}", if fault.contains("tag") { hint } else { "" }))?;
         Ok((image, record))
@@ -77,6 +105,8 @@ pub struct Reply {
     pub answers: Verdict,
     /// The same for the rationales, if there were any.
     pub rationales: Option<Verdict>,
+    /// The objects that the model saw, in the order of their tags.
+    pub objects: Vec<Object>,
     question: Question,
     image: AnnotatedImage,
 }
@@ -109,10 +139,14 @@ impl<B: Backend, M: Backbone<B>> Trained<B, M> {
                 "this run sees only the colours and edges of generated scenes, so its answer about any other picture means nothing; train a preset such as `vanilla` on photographs"
             );
         }
-        if record.objects.is_empty() {
+        self.warn_if_new_task(!record.rationale_choices.is_empty());
+        if record.objects.is_empty() && !self.needs.is_zero_shot {
             warning!(
-                "there are no boxes, and this run has learnt to answer from boxes, so it may ignore the picture; give them with --boxes"
+                "there are no boxes, and this run has learnt to answer from boxes, so it may ignore the picture; give them with --boxes, or add --detect"
             );
+        }
+        if self.needs.reads_text {
+            return;
         }
         let vocabulary = self.text.vocabulary();
         let phrasings = [Task::Answer, Task::Rationale(0)].map(|task| record.phrasings(task));
@@ -149,7 +183,7 @@ impl<B: Backend, M: Backbone<B>> Trained<B, M> {
             bail!("this run reads imported features, which cannot be computed for a new question");
         };
         if let Some(boxes) = question.boxes.as_ref().filter(|_| encoder.needs_outlines()) {
-            image.outlines = read_outlines(boxes, record.objects.len())?;
+            image.outlines = read_outlines(boxes, record.objects.len() - question.objects.len())?;
         }
         let images = std::slice::from_ref(&image);
         let features = encoder.encode(images);
@@ -177,6 +211,18 @@ impl<B: Backend, M: Backbone<B>> Trained<B, M> {
             if let Some((_, encoder)) = &self.encoders.words {
                 input = input.with_word_features(&word_rows(encoder, &phrasings), encoder.width());
             }
+            if let Some((_, encoder)) = &self.encoders.sentences {
+                let texts = record.written_out(task);
+                let distinct = Vec::from_iter(BTreeSet::from_iter(texts.iter().flatten().cloned()));
+                let vectors = rounded(encoder.encode(&distinct));
+                let vector = |text: &Option<String>| {
+                    vectors
+                        .chunks(encoder.width())
+                        .nth(distinct.binary_search(text.as_ref()?).ok()?)
+                };
+                input = input
+                    .with_sentences(&Vec::from_iter(texts.iter().map(vector)), encoder.width());
+            }
             for (name, entry, width) in &own_inputs {
                 input = input.with_image_input(name, &[entry], *width);
             }
@@ -189,6 +235,12 @@ impl<B: Backend, M: Backbone<B>> Trained<B, M> {
         Ok(Reply {
             rationales: rationales.transpose()?,
             answers,
+            objects: record
+                .objects
+                .iter()
+                .zip(&image.regions[1..])
+                .map(|(name, &corners)| Object::new(name, corners))
+                .collect(),
             question: question.clone(),
             image,
         })

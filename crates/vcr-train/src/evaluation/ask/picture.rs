@@ -1,26 +1,21 @@
 //! A reply's attention, drawn on its image.
 
-use std::io::Cursor;
 use std::path::Path;
 
 use anyhow::Result;
 use image::imageops::{self, FilterType};
-use image::{DynamicImage, ImageFormat, RgbImage};
-use plotters::coord::Shift;
+use image::{DynamicImage, RgbImage};
 use plotters::prelude::*;
-use vcr_data::files::write_atomically;
 
 use super::Reply;
 use crate::Verdict;
+use crate::report::drawing::{Area, HEAT, draw_box, save};
 use crate::report::font::font;
 
 const PANEL_SIDE: u32 = 720;
 const MARGIN: u32 = 12;
 const LINE: u32 = 30;
-const HEAT: RGBColor = RGBColor(255, 176, 0);
 const LABELLED_FROM: f64 = 0.08;
-
-type Area<'a> = DrawingArea<BitMapBackend<'a>, Shift>;
 
 impl Reply {
     /// Writes a picture with the boxes shaded by the attention of the answer, and beside it by that
@@ -67,9 +62,7 @@ impl Reply {
             }
             page.present()?;
         }
-        let mut bytes = Cursor::new(Vec::new());
-        sheet.write_to(&mut bytes, ImageFormat::from_path(path).unwrap_or(ImageFormat::Png))?;
-        Ok(write_atomically(path, |file| file.write_all(bytes.get_ref()))?)
+        save(&sheet, path)
     }
 
     fn shade(&self, area: &Area, verdict: &Verdict) -> Result<()> {
@@ -88,11 +81,7 @@ impl Reply {
                 [(x1, y1), (x2, y2)],
                 HEAT.mix(0.25 * weight(object)).filled(),
             ))?;
-            area.draw(&Rectangle::new([(x1, y1), (x2, y2)], colour.stroke_width(thickness)))?;
-            let width = font(16).box_size(&label)?.0 as i32 + 6;
-            let x = x1.min(area.dim_in_pixel().0 as i32 - width);
-            area.draw(&Rectangle::new([(x, y1), (x + width, y1 + 18)], colour.filled()))?;
-            area.draw_text(&label, &font(16).into(), (x + 3, y1 + 3))?;
+            draw_box(area, [x1, y1, x2, y2], &label, colour, thickness)?;
         }
         Ok(())
     }

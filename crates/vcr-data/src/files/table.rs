@@ -10,27 +10,33 @@ use crate::{Error, Problem, Result};
 
 /// The longest row. Real ones stay below 1 kB.
 const MAX_ROW_BYTES: usize = 1 << 20;
+/// Rows that may stand above the header, such as a title or Excel's `sep=`.
+const MAX_TITLE_ROWS: usize = 10;
 /// The header lies within these.
 const START_BYTES: u64 = 1 << 16;
 
-pub(super) struct Table<'a> {
+pub struct Table<'a> {
     path: &'a Path,
     csv: csv::Reader<LineFeeder>,
 }
 
 impl<'a> Table<'a> {
-    /// The delimiter is whichever stands beside the name `column` in the header. A pipe is welcome
-    /// here: the user names it, and it is read once.
-    pub fn open(path: &'a Path, column: &str) -> Result<Self> {
+    /// The delimiter is whichever stands beside the first name in the header, which is the line
+    /// that has both. A pipe is welcome here: the user names it, and it is read once.
+    pub fn open(path: &'a Path, names: [&str; 2]) -> Result<Self> {
         let (mut file, mut start) = (File::open(path).map_err(Error::io(path))?, Vec::new());
         file.by_ref().take(START_BYTES).read_to_end(&mut start).map_err(Error::io(path))?;
         let text = String::from_utf8_lossy(&start).to_lowercase();
-        let (before, after) = text.rsplit_once(column).unwrap_or_default();
+        let header =
+            text.split(['\r', '\n']).find(|line| names.iter().all(|name| line.contains(name)));
+        let (before, after) = header.unwrap_or(&text).rsplit_once(names[0]).unwrap_or_default();
         let neighbours = [
             after.trim_start_matches(['"', ' ']).bytes().next(),
             before.trim_end_matches(['"', ' ']).bytes().last(),
         ];
-        let delimiter = neighbours.into_iter().flatten().find(|byte| b",;\t|".contains(byte));
+        let delimiter = (neighbours.into_iter().flatten())
+            .chain(header.unwrap_or_default().bytes())
+            .find(|byte| b",;\t|".contains(byte));
 
         let file = BufReader::new(Cursor::new(start).chain(file));
         let feeder = LineFeeder { file, line: 1, row_line: None, row_bytes: 0 };
@@ -40,6 +46,20 @@ impl<'a> Table<'a> {
             .delimiter(delimiter.unwrap_or(b','))
             .from_reader(feeder);
         Ok(Self { path, csv })
+    }
+
+    /// The first row that has one of `names`, or else the very first.
+    pub fn header(&mut self, names: &[&str]) -> Result<Header<'a>> {
+        let mut first = None;
+        for _ in 0..=MAX_TITLE_ROWS {
+            let Some((line, cells)) = self.next_row()? else { break };
+            let header = Header { path: self.path, line, cells };
+            if names.iter().any(|name| header.has(name)) {
+                return Ok(header);
+            }
+            first.get_or_insert(header);
+        }
+        first.ok_or_else(|| Problem::new(self.path, "is empty; write it again").into())
     }
 
     /// The next row that is not blank, trimmed, and the line on which it begins.
@@ -65,6 +85,38 @@ impl<'a> Table<'a> {
                 return Ok(Some((line, cells)));
             }
         }
+    }
+}
+
+/// The names of the columns, in which case is ignored.
+pub struct Header<'a> {
+    path: &'a Path,
+    line: usize,
+    pub cells: StringRecord,
+}
+
+impl Header<'_> {
+    pub fn has(&self, name: &str) -> bool {
+        self.cells.iter().any(|cell| cell.eq_ignore_ascii_case(name))
+    }
+
+    pub fn place(&self, name: &str) -> Result<usize, Problem> {
+        let places = (0..self.cells.len()).filter(|&at| self.cells[at].eq_ignore_ascii_case(name));
+        let message = match Vec::from_iter(places)[..] {
+            [place] => return Ok(place),
+            [] => "this column is missing; the first line must name the columns",
+            _ => "this column appears more than once; keep one",
+        };
+        Err(Problem::new(self.path, message).on_line(self.line).in_field(name))
+    }
+
+    /// Refuses a row that has another number of cells.
+    pub fn check(&self, line: usize, row: &StringRecord) -> Result<(), Problem> {
+        if row.len() == self.cells.len() {
+            return Ok(());
+        }
+        let message = format!("has {} cells, but the header has {}", row.len(), self.cells.len());
+        Err(Problem::new(self.path, message).on_line(line))
     }
 }
 

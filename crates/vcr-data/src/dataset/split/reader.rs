@@ -1,0 +1,76 @@
+//! The records of a split's file, in whichever format it has.
+
+use std::path::{Path, PathBuf};
+
+use rayon::prelude::*;
+
+use super::SPLITS;
+use super::lines::Lines;
+use super::rows::Rows;
+use crate::dataset::record::plain;
+use crate::{Detections, Problem, Record, Result};
+
+/// Lines that are parsed side by side. With the limit on a line, this bounds the memory in use.
+const LINES_AT_ONCE: usize = 128;
+
+type Parsed = Result<Record, Vec<Problem>>;
+
+/// A CSV file counts only in a folder without `.jsonl` splits, since beside them it is more likely
+/// to hold predictions.
+pub fn file_of(folder: &Path, name: &str) -> PathBuf {
+    let [lines, table] = ["jsonl", "csv"].map(|ending| folder.join(format!("{name}.{ending}")));
+    let has_lines =
+        lines.exists() || SPLITS.iter().any(|split| folder.join(format!("{split}.jsonl")).exists());
+    if !has_lines && table.exists() { table } else { lines }
+}
+
+pub struct Reader<'a> {
+    path: &'a Path,
+    source: Source<'a>,
+    /// Present for a plain dataset.
+    detections: Option<Detections>,
+}
+
+enum Source<'a> {
+    Lines(Lines<'a>),
+    Rows(Box<Rows<'a>>),
+}
+
+impl<'a> Reader<'a> {
+    pub fn open(path: &'a Path, folder: &Path) -> Result<Self> {
+        let (source, is_plain) = if path.extension().is_some_and(|ending| ending == "csv") {
+            (Source::Rows(Rows::open(path)?.into()), true)
+        } else {
+            let mut first = Lines::open(path)?.map_while(Result::ok).take(LINES_AT_ONCE);
+            let is_plain = first.find_map(|line| plain::is_plain(line.json(path).ok()?));
+            (Source::Lines(Lines::open(path)?), is_plain == Some(true))
+        };
+        Ok(Self {
+            path,
+            source,
+            detections: is_plain.then(|| Detections::read(folder)).transpose()?,
+        })
+    }
+
+    /// The next few records, and none at the end. Only what is wrong with the file as a whole is
+    /// the outer error.
+    pub fn next_few(&mut self) -> Result<Vec<Parsed>> {
+        let Self { path, source, detections } = self;
+        let parse = |json: &[u8], line| match &*detections {
+            Some(detections) => plain::parse(json, detections, path, line),
+            None => Record::parse(json, path, line),
+        };
+        Ok(match source {
+            Source::Lines(lines) => {
+                let some = lines.take(LINES_AT_ONCE).collect::<Result<Vec<_>>>()?;
+                some.par_iter().map(|line| parse(line.json(path)?, line.number)).collect()
+            }
+            Source::Rows(rows) => {
+                let some = std::iter::from_fn(|| rows.next().transpose()).take(LINES_AT_ONCE);
+                let some = some.collect::<Result<Vec<_>>>()?.into_par_iter();
+                some.map(|(line, json)| parse(&json.map_err(|problem| vec![problem])?, line))
+                    .collect()
+            }
+        })
+    }
+}

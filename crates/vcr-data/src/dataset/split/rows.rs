@@ -1,0 +1,112 @@
+//! The rows of a plain dataset's CSV file, each as the JSON line that says the same.
+
+use std::path::Path;
+
+use csv::StringRecord;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
+
+use crate::dataset::record::plain::{CHOICES, Text};
+use crate::files::table::{Header, Table};
+use crate::{Object, Problem, Result, files};
+
+/// Far deeper than a list of objects, and far from the end of a thread's stack.
+const MAX_DEPTH: usize = 64;
+
+type Json = Result<Vec<u8>, Problem>;
+
+pub struct Rows<'a> {
+    path: &'a Path,
+    table: Table<'a>,
+    header: Header<'a>,
+    /// Each key of a record, with its column or with one numbered column per choice.
+    keys: Vec<(&'static str, Columns)>,
+}
+
+enum Columns {
+    One(usize),
+    Numbered(Vec<usize>),
+}
+
+impl<'a> Rows<'a> {
+    pub fn open(path: &'a Path) -> Result<Self> {
+        // A split is read more than once, so it cannot be a pipe.
+        files::open(path)?;
+        let mut table = Table::open(path, ["question", "image"])?;
+        let (header, mut keys) = (table.header(&["question"])?, Vec::new());
+        for key in
+            ["id", "image", "question", "answers", "answer", "rationales", "rationale", "objects"]
+        {
+            let numbered = |number| format!("{}_{number}", key.trim_end_matches('s'));
+            let is_list = matches!(key, "answers" | "rationales");
+            if is_list && !header.has(key) && header.has(&numbered(1)) {
+                // One more than the limit, so that too many are refused and not dropped.
+                let last = (0..=*CHOICES.end()).rfind(|&number| header.has(&numbered(number)));
+                let places = (0..=last.unwrap_or(0)).map(|number| header.place(&numbered(number)));
+                keys.push((key, Columns::Numbered(places.collect::<Result<_, _>>()?)));
+            } else if header.has(key) || matches!(key, "id" | "image" | "question" | "answers") {
+                keys.push((key, Columns::One(header.place(key)?)));
+            }
+        }
+        Ok(Self { path, table, header, keys })
+    }
+
+    /// The next row's line and its JSON. Only what is wrong with the file as a whole is the outer error.
+    pub fn next(&mut self) -> Result<Option<(usize, Json)>> {
+        Ok(self.table.next_row()?.map(|(line, cells)| (line, self.to_json(line, &cells))))
+    }
+
+    fn to_json(&self, line: usize, cells: &StringRecord) -> Json {
+        self.header.check(line, cells)?;
+        let mut record = Map::new();
+        for (key, columns) in &self.keys {
+            let value = match columns {
+                Columns::One(place) => value(key, &cells[*place]),
+                Columns::Numbered(places) => {
+                    let count = places
+                        .iter()
+                        .rposition(|&place| !cells[place].is_empty())
+                        .map_or(0, |last| last + 1);
+                    Ok(places[..count].iter().map(|&place| &cells[place]).collect())
+                }
+            };
+            let fault = |message| Problem::new(self.path, message).on_line(line).in_field(*key);
+            record.insert(key.to_string(), value.map_err(fault)?);
+        }
+        Ok(Value::from(record).to_string().into_bytes())
+    }
+}
+
+fn value(key: &str, cell: &str) -> Result<Value, String> {
+    match key {
+        "id" | "image" | "question" => Ok(cell.into()),
+        _ if cell.is_empty() => Ok(if key == "answers" { json!([]) } else { Value::Null }),
+        "answers" | "rationales" => list::<Text>(cell, r#"["Yes.", "No."]"#),
+        "objects" => list::<Object>(cell, r#"[{"name": "dog", "box": [x1, y1, x2, y2]}]"#),
+        _ => match cell.replacen(',', ".", 1).parse::<f64>() {
+            Ok(number) if number.is_finite() => Ok(number.into()),
+            _ => {
+                Err(format!("{cell:?} is no number; give the right choice's place, counted from 0"))
+            }
+        },
+    }
+}
+
+/// JSON5 also covers the way that Python prints a list, which is how pandas saves one.
+fn list<T: DeserializeOwned + Serialize>(cell: &str, example: &str) -> Result<Value, String> {
+    let mut depths = cell.bytes().scan(0usize, |depth, byte| {
+        *depth = (*depth + usize::from(b"[{".contains(&byte)))
+            .saturating_sub(b"]}".contains(&byte).into());
+        Some(*depth)
+    });
+    if depths.any(|depth| depth > MAX_DEPTH) {
+        return Err(format!(
+            "nests brackets more than {MAX_DEPTH} deep; write a list such as {example}"
+        ));
+    }
+    let items = json5::from_str::<Vec<T>>(cell);
+    items
+        .map(|items| json!(items))
+        .map_err(|error| format!("{error}; write a list such as {example}"))
+}

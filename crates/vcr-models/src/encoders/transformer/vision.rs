@@ -1,0 +1,186 @@
+//! Region features from one pass of a vision transformer.
+
+use std::path::Path;
+
+use burn::module::Param;
+use burn::nn::Linear;
+use burn::prelude::*;
+use rayon::prelude::*;
+use vcr_data::AnnotatedImage;
+
+use super::config::TowerConfig;
+use super::pooling::{AttentionPool, coverage};
+use super::tower::Tower;
+use crate::Result;
+use crate::encoders::preprocessor::Preprocessor;
+use crate::encoders::resample::cubic;
+use crate::encoders::{RegionEncoder, to_host};
+use crate::layers::{exact_product, linear};
+
+/// Keeps a pass's states within a processor's cache, and still fills a GPU's products.
+const TOKENS_PER_PASS: usize = 3200;
+
+pub fn check_vision_folder(folder: &Path) -> Result<()> {
+    TowerConfig::read(folder, "vision").map(drop)
+}
+
+/// SigLIP's image tower, ViT or DINOv2, on the image squeezed into a square.
+///
+/// SigLIP pools each region with its own head. The others give the whole image their class token,
+/// and each box the mean of the patches that it covers.
+#[derive(Debug)]
+pub struct VisionTransformer<B: Backend> {
+    preprocessor: Preprocessor,
+    /// Patches per side, and pixels per side of a patch.
+    grid: usize,
+    patch: usize,
+    patches: Linear<B>,
+    /// `[grid × grid, width]`
+    positions: Tensor<B, 2>,
+    summary: Summary<B>,
+    tower: Tower<B>,
+}
+
+#[derive(Debug)]
+enum Summary<B: Backend> {
+    /// With its position, `[1, width]`.
+    ClassToken(Tensor<B, 2>),
+    Head(Box<AttentionPool<B>>),
+}
+
+impl<B: Backend> VisionTransformer<B> {
+    /// Loads `config.json`, `preprocessor_config.json` and `model.safetensors`.
+    pub fn load(folder: &Path, device: &B::Device) -> Result<Self> {
+        let (config, preprocessor) =
+            (TowerConfig::read(folder, "vision")?, Preprocessor::read(folder)?);
+        let (weights, width, patch) = (config.weights(folder)?, config.hidden_size, config.patch());
+        // DINOv2 has positions for a larger image than it is usually given.
+        let cropped = preprocessor.crop_size["height"]
+            .as_u64()
+            .filter(|side| (patch as u64..=2048).contains(side));
+        let (known, grid) = (
+            config.image_size / patch,
+            cropped.map_or(config.image_size, |side| side as usize) / patch,
+        );
+
+        let filters =
+            weights.of_shape::<B, 4>("patches.weight", [width, 3, patch, patch], device)?;
+        let patches = Linear {
+            weight: Param::from_data(
+                filters.permute([2, 3, 1, 0]).flatten::<2>(0, 2).into_data(),
+                device,
+            ),
+            bias: Some(Param::from_tensor(weights.of_shape("patches.bias", [width], device)?)),
+        };
+        let (positions, summary) = if config.is_siglip() {
+            let head = weights.load("head.", AttentionPool::new(&config, device))?.no_grad();
+            (
+                weights.of_shape("positions", [known * known, width], device)?,
+                Summary::Head(head.into()),
+            )
+        } else {
+            let all = weights
+                .of_shape::<B, 3>("positions", [1, 1 + known * known, width], device)?
+                .squeeze_dim::<2>(0);
+            let token = weights
+                .of_shape::<B, 3>("embeddings.cls_token", [1, 1, width], device)?
+                .squeeze_dim(0);
+            (
+                all.clone().narrow(0, 1, known * known),
+                Summary::ClassToken(token + all.narrow(0, 0, 1)),
+            )
+        };
+        drop(weights);
+        let (positions, tower) =
+            (resize(positions, known, grid), Tower::load(folder, &config, device)?);
+        Ok(Self {
+            preprocessor,
+            grid,
+            patch,
+            patches: patches.no_grad(),
+            positions,
+            summary,
+            tower,
+        })
+    }
+
+    /// A row for each patch, with its pixels line by line.
+    fn cut_up(&self, image: &AnnotatedImage) -> Vec<f32> {
+        let (side, line) = (self.grid * self.patch, 3 * self.patch);
+        let (pixels, mut rows) = (self.preprocessor.apply(&image.pixels, [side; 2]), Vec::new());
+        for band in pixels.chunks(3 * side * self.patch) {
+            for column in 0..self.grid {
+                rows.extend(
+                    band.chunks(3 * side).flat_map(|pixels| &pixels[column * line..][..line]),
+                );
+            }
+        }
+        rows
+    }
+
+    fn encode_pass(&self, images: &[AnnotatedImage]) -> Vec<Vec<f32>> {
+        let ([count, width], device) = (self.positions.dims(), self.positions.device());
+        let pixels = images.par_iter().map(|image| self.cut_up(image)).collect::<Vec<_>>().concat();
+        let pixels = TensorData::new(pixels, [images.len() * count, 3 * self.patch * self.patch]);
+        let embedded = linear(&self.patches, Tensor::from_data(pixels, &device));
+        let mut tokens =
+            embedded.reshape([images.len(), count, width]) + self.positions.clone().unsqueeze();
+        if let Summary::ClassToken(token) = &self.summary {
+            tokens = Tensor::cat(
+                vec![tokens, token.clone().unsqueeze::<3>().expand([images.len(), 1, width])],
+                1,
+            );
+        }
+        let length = tokens.dims()[1];
+        let states = self.tower.forward(tokens.flatten(0, 1), length, None);
+
+        let pool = |(index, image): (usize, &AnnotatedImage)| {
+            let covered = TensorData::new(coverage(image, self.grid), [image.regions.len(), count]);
+            let covered = Tensor::<B, 2>::from_data(covered, &device);
+            let patches = states.clone().narrow(0, index * length, count);
+            if let Summary::Head(head) = &self.summary {
+                return head.forward(patches, covered);
+            }
+            let shares = covered.clone() / covered.sum_dim(1);
+            let means = exact_product(shares.unsqueeze(), patches.unsqueeze()).squeeze_dim::<2>(0);
+            means
+                .slice_assign([0..1, 0..width], states.clone().narrow(0, index * length + count, 1))
+        };
+        // Reading each back in turn would make a GPU wait.
+        let pooled: Vec<_> = images.iter().enumerate().map(pool).collect();
+        pooled.into_iter().map(to_host).collect()
+    }
+}
+
+impl<B: Backend> RegionEncoder for VisionTransformer<B> {
+    fn width(&self) -> usize {
+        self.positions.dims()[1]
+    }
+
+    fn encode(&self, images: &[AnnotatedImage]) -> Vec<Vec<f32>> {
+        let per_pass = (TOKENS_PER_PASS / (self.grid * self.grid)).max(1);
+        images.chunks(per_pass).flat_map(|pass| self.encode_pass(pass)).collect()
+    }
+}
+
+/// A square grid of positions at another size, by PyTorch's bicubic interpolation.
+fn resize<B: Backend>(positions: Tensor<B, 2>, from: usize, to: usize) -> Tensor<B, 2> {
+    if from == to {
+        return positions;
+    }
+    let mut axis = vec![vec![0.0; from]; to];
+    for (cell, weights) in axis.iter_mut().enumerate() {
+        let centre = (cell as f32 + 0.5) * from as f32 / to as f32 - 0.5;
+        for source in [-1.0, 0.0, 1.0, 2.0].map(|step| centre.floor() + step) {
+            weights[(source.max(0.0) as usize).min(from - 1)] +=
+                cubic((source - centre).abs().into(), -0.75) as f32;
+        }
+    }
+    let mut weights = Vec::new();
+    for (row, column) in axis.iter().flat_map(|row| axis.iter().map(move |column| (row, column))) {
+        weights.extend(row.iter().flat_map(|y| column.iter().map(move |x| y * x)));
+    }
+    let weights =
+        Tensor::from_data(TensorData::new(weights, [1, to * to, from * from]), &positions.device());
+    exact_product(weights, positions.unsqueeze()).squeeze_dim(0)
+}
