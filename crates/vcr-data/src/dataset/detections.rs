@@ -65,11 +65,17 @@ impl Detections {
                     .into());
             }
         }
+        if found.0.is_empty() {
+            return Err(Problem::new(&path, "is empty; delete it, or write it again").into());
+        }
         Ok(found)
     }
 
-    /// Writes them into a dataset folder, ordered by image.
+    /// Writes them into a dataset folder, ordered by image, unless there are none.
     pub fn write(&self, folder: &Path) -> Result<()> {
+        if self.0.is_empty() {
+            return Ok(());
+        }
         let mut images = Vec::from_iter(&self.0);
         images.sort_by_key(|entry| entry.0);
         write_atomically(&Self::file(folder), |file| {

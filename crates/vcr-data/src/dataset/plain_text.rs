@@ -8,8 +8,11 @@ use crate::{Record, Sentence, Token};
 
 impl Sentence {
     /// Splits text as VCR does, with each punctuation mark a word of its own. Brackets around
-    /// anything but numbers are text.
+    /// anything but numbers are text, and a word processor's quotes and dashes are the plain ones.
     pub fn from_text(text: &str) -> Self {
+        let text = (text.replace(['‘', '’'], "'").replace(['“', '”'], "\""))
+            .replace(['–', '—'], "-")
+            .replace('…', "...");
         let (mut sentence, mut rest) = (Self::default(), text.trim_start());
         while let Some(first) = rest.chars().next() {
             if let Some((indices, after)) = leading_tag(rest) {
@@ -17,17 +20,15 @@ impl Sentence {
                 rest = after.trim_start();
                 continue;
             }
-            let end = rest.find(|c: char| c.is_whitespace() || is_mark(c)).unwrap_or(rest.len());
+            let end = rest
+                .find(|c: char| c.is_whitespace() || c.is_ascii_punctuation())
+                .unwrap_or(rest.len());
             let (word, after) = rest.split_at(end.max(first.len_utf8()));
             sentence.push(Token::Word(word));
             rest = after.trim_start();
         }
         sentence
     }
-}
-
-fn is_mark(character: char) -> bool {
-    character.is_ascii_punctuation() || character == '’'
 }
 
 fn leading_tag(text: &str) -> Option<(Vec<u32>, &str)> {
@@ -122,6 +123,7 @@ mod tests {
             "?"
         ]);
         assert_eq!(serde_json::to_value(&sentence).unwrap(), expected);
+        assert_eq!(Sentence::from_text("“It’s – no…”"), Sentence::from_text("\"It's - no...\""));
         assert_eq!(sentence.to_string(), "Why's [0]'s café [1, 2] [ odd ]?");
     }
 }

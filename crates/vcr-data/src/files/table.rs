@@ -88,7 +88,7 @@ impl<'a> Table<'a> {
     }
 }
 
-/// The names of the columns, in which case is ignored.
+/// The names of the columns, in which case is ignored and a space counts as `_`.
 pub struct Header<'a> {
     path: &'a Path,
     line: usize,
@@ -97,11 +97,11 @@ pub struct Header<'a> {
 
 impl Header<'_> {
     pub fn has(&self, name: &str) -> bool {
-        self.cells.iter().any(|cell| cell.eq_ignore_ascii_case(name))
+        self.cells.iter().any(|cell| is_named(cell, name))
     }
 
     pub fn place(&self, name: &str) -> Result<usize, Problem> {
-        let places = (0..self.cells.len()).filter(|&at| self.cells[at].eq_ignore_ascii_case(name));
+        let places = (0..self.cells.len()).filter(|&at| is_named(&self.cells[at], name));
         let message = match Vec::from_iter(places)[..] {
             [place] => return Ok(place),
             [] => "this column is missing; the first line must name the columns",
@@ -118,6 +118,10 @@ impl Header<'_> {
         let message = format!("has {} cells, but the header has {}", row.len(), self.cells.len());
         Err(Problem::new(self.path, message).on_line(line))
     }
+}
+
+fn is_named(cell: &str, name: &str) -> bool {
+    cell.replace(' ', "_").eq_ignore_ascii_case(name)
 }
 
 /// Hands the parser at most a line at a time, and ends the input once a row is too long. The

@@ -135,6 +135,8 @@ fn detections_take_the_place_of_the_grid() {
     let detect = "detect --data data --detector models/detr --threshold 0";
     assert_eq!([(); 2].map(|()| sandbox.json(detect)["images"].clone()), [15, 0]);
     assert_eq!(regions().len(), 6);
+    sandbox.write("data/objects.jsonl", "");
+    sandbox.refuses("check --data data", &["objects.jsonl", "is empty"]);
     with_models(Sandbox::new()).refuses(detect, &["VCR's format"]);
 }
 
@@ -156,7 +158,7 @@ fn a_table_gives_the_same_records_as_its_lines() {
     for table in [
         "id,image,question,answers,answer,objects\n7,a/b.png,\"Who, [0]?\",\"[\"\"It's é\"\", \"\"2\"\"]\",1,\"[{\"\"name\"\": \"\"dog\"\", \"\"box\"\": [0, 1, 2, 3]}]\"",
         "\u{feff};ID;Image;Answers;answer;objects;question\r\n0;7;a\\b.png;\"[\"\"It's é\"\", '2']\";1,0;[{'name': 'dog', 'box': [0, 1, 2, 3]}];Who, [0]?\r\n",
-        "id\timage\tquestion\tanswer_0\tanswer_1\tanswer_2\tanswer\tobjects\trationales\n7\ta/b.png\tWho, [0]?\tIt's é\t2\t\t1\t[{'name': 'dog', 'box': [0, 1, 2, 3]}]\t",
+        "id\timage\tquestion\tAnswer 0\tanswer_1\tanswer_2\tanswer\tobjects\trationales\n7\ta/b.png\tWho, [0]?\tIt's é\t2\t\t1\t[{'name': 'dog', 'box': [0, 1, 2, 3]}]\t",
     ] {
         assert_eq!(read("val.csv", table), expected, "{table}");
     }

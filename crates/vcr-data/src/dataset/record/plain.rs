@@ -78,7 +78,9 @@ pub fn is_plain(json: &[u8]) -> Option<bool> {
         answers: Option<IgnoredAny>,
         image: Option<IgnoredAny>,
     }
-    let keys: Keys = parse_line(json, Path::new(""), 0).ok()?;
+    // A file with CR alone between its lines should be told so.
+    let first = json.split(|&byte| byte == b'\r').next()?;
+    let keys: Keys = parse_line(first, Path::new(""), 0).ok()?;
     let is_vcr = keys.answer_choices.or(keys.img_fn).is_some();
     (is_vcr || keys.answers.or(keys.image).is_some()).then_some(!is_vcr)
 }
