@@ -234,7 +234,7 @@ fn gelu_by_tanh<F: Float, N: Size>(
         let x = widen::<F, N>(input[ABSOLUTE_POS]);
         let exponent = x * (splat::<N>(-linear) - x * x * splat::<N>(cubic));
         // A shader need not handle infinity.
-        let power = Vector::exp(Vector::min(exponent, splat::<N>(80.0f32)));
+        let power = Vector::exp(min(exponent, splat::<N>(80.0f32)));
         output[ABSOLUTE_POS] = Vector::cast_from(x / (power + splat::<N>(1.0f32)));
     }
 }
