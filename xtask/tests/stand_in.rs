@@ -161,8 +161,8 @@ fn stand_in_that_breaks_ends_every_command_before_anything_is_saved() {
     machine.ends_with(0, TRAIN);
     let (launches, run) =
         (machine.count("launch"), std::fs::read(machine.path("run/latest.safetensors")).unwrap());
-    // In the trial pass, and within the epoch.
-    for at in [20, launches * 2 / 3] {
+    // In the trial pass, and at several places within the epoch.
+    for at in [20, launches / 2, launches * 2 / 3, launches * 5 / 6] {
         machine.fails(
             &format!("STANDIN_BREAK_AT={at} train --data data --out run --epochs 2 --resume"),
             words,

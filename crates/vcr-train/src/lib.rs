@@ -18,7 +18,6 @@ mod process;
 
 pub mod backend;
 mod cli;
-mod detection;
 mod evaluation;
 mod inputs;
 mod report;
@@ -30,11 +29,11 @@ mod training;
 #[doc(hidden)]
 pub use cli::Allocator;
 pub use cli::{main, print_events};
-pub use detection::ObjectDetector;
 pub use evaluation::{
     Drops, Evaluation, Faithfulness, Judged, Loss, Question, Reliance, Reply, Scores, Verdict,
     score_file,
 };
+pub use inputs::detection::ObjectDetector;
 pub use inputs::{CheckReport, Images, SplitReport, check, prepare, prepare_part};
 pub use process::{
     Event, Interrupted, Subscription, checkpoint_on_signals, keep_freed_memory, subscribe,

@@ -9,6 +9,7 @@ use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 use anyhow::Result;
 use burn::prelude::Backend;
+use burn::tensor::backend::ExecutionError;
 
 use super::is_cpu;
 
@@ -39,6 +40,12 @@ pub fn checked<B: Backend, T>(device: &B::Device, work: impl FnOnce() -> Result<
     }
     catching(|| {
         let outcome = work();
+        // A read that fails takes the queued errors with it, and leaves none for the sync.
+        if let Some(error) =
+            outcome.as_ref().err().and_then(|error| error.downcast_ref::<ExecutionError>())
+        {
+            record(&error.to_string());
+        }
         if let Err(error) = B::sync(device) {
             record(&error.to_string());
         }

@@ -2,6 +2,7 @@
 
 mod check;
 mod checked;
+pub mod detection;
 mod encoders;
 mod features;
 mod hub;
@@ -18,4 +19,4 @@ pub use encoders::{Encoders, rounded, text_encoding, word_rows};
 pub use features::{Features, data_fingerprint, prepare, prepare_part};
 pub use loader::DataLoader;
 pub use prefetch::prefetch;
-pub use sources::{Input, Sources, find_detector};
+pub use sources::{Input, Sources};

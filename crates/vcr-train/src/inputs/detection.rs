@@ -10,8 +10,8 @@ use rayon::prelude::*;
 use vcr_data::{AnnotatedImage, Detections, Object, Split};
 use vcr_models::encoders::{Detection, Detector};
 
+use super::sources::find_detector;
 use crate::backend::faults::checked;
-use crate::inputs::find_detector;
 use crate::process::Progress;
 
 const IMAGES_PER_PASS: usize = 8;
