@@ -38,7 +38,8 @@ fn read_checkpoint(bytes: &[u8]) {
     let Ok(file) = pytorch::TorchFile::parse(bytes) else { return };
     for (_, view) in &file.tensors {
         assert!(
-            file.values(view).ok()
+            file.values(view)
+                .ok()
                 .is_none_or(|values| values.len() == view.shape.iter().product::<usize>())
         );
     }
