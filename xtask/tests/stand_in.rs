@@ -80,12 +80,12 @@ fn files_of(folder: &Path, extension: &str) -> Vec<PathBuf> {
 #[test]
 fn stand_in_counts_keep_to_their_budgets() {
     let budgets = [
-        ("villa", 3000),
         ("vanilla", 1200),
         ("uniter", 1200),
         ("tab-vcr", 1000),
         ("r2c", 2400),
         ("vl-bert", 1400),
+        ("villa", 3000),
     ];
     let bf16 = budgets[..2].iter().map(|&budget| (budget, "bf16"));
     for ((backbone, launches), precision) in
