@@ -1,5 +1,8 @@
 //! The classes of VCR's annotated objects.
 
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
 /// COCO's classes in its own order, as VCR spells them.
 const COCO: &str = "person bicycle car motorcycle airplane bus train truck boat trafficlight \
     firehydrant stopsign parkingmeter bench bird cat dog horse sheep cow elephant bear zebra \
@@ -13,8 +16,9 @@ const COCO: &str = "person bicycle car motorcycle airplane bus train truck boat 
 pub const CLASSES: usize = 81;
 
 pub(super) fn class_of(name: &str) -> Option<usize> {
-    let name = name.replace(' ', "");
-    COCO.split(' ').position(|class| class == name).map(|index| index + 1)
+    static NUMBERS: LazyLock<HashMap<&str, usize>> =
+        LazyLock::new(|| COCO.split(' ').zip(1..).collect());
+    NUMBERS.get(name.replace(' ', "").as_str()).copied()
 }
 
 #[cfg(test)]

@@ -12,7 +12,7 @@ pub const MASKED: f32 = -10_000.0;
 pub struct Packing {
     pub lengths: Vec<usize>,
     pub heads: usize,
-    longest: usize,
+    pub longest: usize,
 }
 
 impl Packing {

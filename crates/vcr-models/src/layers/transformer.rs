@@ -4,10 +4,11 @@
 use burn::nn::{Dropout, Linear};
 use burn::prelude::*;
 use burn::tensor::activation::softmax;
+use fused_ops::Kernel;
 
 use super::{
-    BertConfig, LayerNorm, Packing, draw_mask, joined_linear, linear, linear_gelu, product,
-    product_type, widen,
+    BertConfig, LayerNorm, Packing, draw_mask, is_active, joined_linear, linear, linear_gelu,
+    product, product_type, widen,
 };
 use crate::kernels::{self, Layer};
 
@@ -83,17 +84,15 @@ impl<B: Backend> TransformerLayer<B> {
         packing: &Packing,
     ) -> (Tensor<B, 2>, Tensor<B, 3>) {
         let Attention { value, dropout, .. } = &self.attention;
-        let (first, padded) = (widen(packing.first(tokens.clone())), packing.pad(tokens));
+        let first = widen(packing.first(tokens.clone()));
         let [sequences, width] = first.dims();
-        let scores = self.scores_of(first.clone(), padded.clone(), packing.heads);
-        let weights =
-            dropout.forward(softmax(scores.clone() + packing.key_bias(&first.device()), 2));
+        let probes = self.probes(first.clone(), packing.heads);
         // With one query, mixing the tokens first leaves one vector per head to project.
-        let mixed = product(weights.clone(), padded).swap_dims(0, 1);
+        let (mixed, scores, total_weight) = pool(probes, tokens, packing, dropout);
         let mut context = product(mixed, by_head(value, packing.heads)).swap_dims(0, 1);
         if let Some(bias) = &value.bias {
             let bias = bias.val().reshape([1, packing.heads, width / packing.heads]);
-            context = context + weights.sum_dim(2) * bias;
+            context = context + total_weight.map_or(bias.clone(), |weight| weight * bias);
         }
         (self.finish(context.reshape([sequences, width]), first), scores)
     }
@@ -101,22 +100,47 @@ impl<B: Backend> TransformerLayer<B> {
     /// Each first token's attention before the softmax, `[sequences, heads, longest]`, up to a
     /// constant per head.
     pub fn first_scores(&self, tokens: Tensor<B, 2>, packing: &Packing) -> Tensor<B, 3> {
-        self.scores_of(widen(packing.first(tokens.clone())), packing.pad(tokens), packing.heads)
+        let probes = self.probes(widen(packing.first(tokens.clone())), packing.heads);
+        product(probes.swap_dims(0, 1), packing.pad(tokens).transpose())
     }
 
-    /// Projects the one query back through the keys' weights, in place of every token forward.
-    fn scores_of(&self, first: Tensor<B, 2>, padded: Tensor<B, 3>, heads: usize) -> Tensor<B, 3> {
+    /// `[heads, sequences, width]`: the one query, projected back through the keys' weights in
+    /// place of every token forward.
+    fn probes(&self, first: Tensor<B, 2>, heads: usize) -> Tensor<B, 3> {
         let [sequences, width] = first.dims();
         let queries = linear(&self.attention.query, first) / ((width / heads) as f64).sqrt();
         let queries = queries.reshape([sequences, heads, width / heads]).swap_dims(0, 1);
-        let probes = product(queries, by_head(&self.attention.key, heads).transpose());
-        product(probes.swap_dims(0, 1), padded.transpose())
+        product(queries, by_head(&self.attention.key, heads).transpose())
     }
 
     fn finish(&self, context: Tensor<B, 2>, input: Tensor<B, 2>) -> Tensor<B, 2> {
         let attended = self.attention.output.forward(context, input);
         self.output.forward(linear_gelu(&self.intermediate, attended.clone()), attended)
     }
+}
+
+/// Each probe's mix of its sequence's tokens, in the probes' shape; its scores,
+/// `[sequences, heads, longest]`; and the sum of its weights, unless that is known to be 1.
+fn pool<B: Backend>(
+    probes: Tensor<B, 3>,
+    tokens: Tensor<B, 2>,
+    packing: &Packing,
+    dropout: &Dropout,
+) -> (Tensor<B, 3>, Tensor<B, 3>, Option<Tensor<B, 3>>) {
+    let ([heads, sequences, width], device) = (probes.dims(), probes.device());
+    let pool = kernels::Pool { lengths: packing.lengths.clone(), longest: packing.longest };
+    let is_plain = kernels::target::<B>().is_none() || is_active::<B>(dropout, &device);
+    if let Some(kernel) = Kernel::find(&pool).filter(|_| !is_plain) {
+        let pooled = kernel.run(pool, vec![probes.flatten(0, 1), tokens]).remove(0);
+        let part = |first, count| {
+            pooled.clone().narrow(1, first, count).reshape([heads, sequences, count])
+        };
+        return (part(0, width), part(width, packing.longest).swap_dims(0, 1), None);
+    }
+    let padded = packing.pad(tokens);
+    let scores = product(probes.swap_dims(0, 1), padded.clone().transpose());
+    let weights = dropout.forward(softmax(scores.clone() + packing.key_bias(&device), 2));
+    (product(weights.clone(), padded).swap_dims(0, 1), scores, Some(weights.sum_dim(2)))
 }
 
 /// Without dropout, from `[tokens, 3 × width]` queries, keys and values to `[tokens, width]`.
@@ -165,5 +189,13 @@ mod tests {
         let whole =
             outcome(&[[TOKENS, 12]], |mut x| packing.first(layer.forward(x.remove(0), &packing)));
         assert_close(&alone, &whole, 2e-5, "the first token");
+
+        let scores = |tokens| {
+            let scores = layer.forward_first(tokens, &packing).1;
+            softmax(scores + packing.key_bias(&device), 2).flatten(0, 1)
+        };
+        let pooled = outcome(&[[TOKENS, 12]], |mut x| scores(x.remove(0)));
+        let plain = outcome(&[[TOKENS, 12]], |mut x| fused_ops::plain(|| scores(x.remove(0))));
+        assert_close(&pooled, &plain, 2e-5, "its scores");
     }
 }

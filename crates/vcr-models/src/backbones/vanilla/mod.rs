@@ -136,11 +136,14 @@ impl<B: Backend> Backbone<B> for Vanilla<B> {
         let maps = self.reattention.forward(&text, summary.clone(), &objects);
         let attended = exact_product(maps.clone(), objects.pad(objects.vectors.clone()));
 
+        // On two axes, Burn's CPU backend has a quick way through strided tensors.
+        let [summary, attended, query, response] =
+            [summary, attended, query, response].map(|vectors| vectors.flatten::<2>(0, 1));
         let joined = Tensor::cat(
             vec![summary, attended.clone(), query * attended.clone(), response * attended],
-            2,
+            1,
         );
-        let scores = exact_linear(&self.output, relu(linear(&self.hidden, joined.flatten(0, 1))));
+        let scores = exact_linear(&self.output, relu(linear(&self.hidden, joined)));
         Prediction::new(scores.reshape(input.dims())).with_maps(maps.unsqueeze_dim(2))
     }
 }

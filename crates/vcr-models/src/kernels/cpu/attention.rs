@@ -8,8 +8,12 @@ use std::sync::{Mutex, PoisonError};
 use fused_ops::math::exp;
 use fused_ops::{Matrix, Outputs, in_parallel};
 
+use super::narrow_heads;
+use super::rows::by_sequence;
 use crate::kernels::{Attention, Mask, unpack};
 
+/// The least exponent of a weight. Smaller weights would make subnormal products, which are slow.
+pub(super) const FLOOR: f32 = -40.0;
 const LANES: usize = 8;
 /// Rows of a product that are summed together, in registers.
 const ROWS: usize = 4;
@@ -21,6 +25,10 @@ type Output<'a> = Mutex<&'a mut [f32]>;
 
 pub fn attention(attention: Attention, inputs: Vec<Matrix>) -> Outputs<Matrix> {
     let [input] = unpack(inputs);
+    let is_narrow = input.columns() == 3 * attention.heads * narrow_heads::WIDTH;
+    if is_narrow && attention.ends.is_none() && attention.mask.is_none() {
+        return narrow_heads::attention(attention.lengths, input);
+    }
     let output = for_each_head(
         &attention,
         &input,
@@ -47,13 +55,9 @@ fn for_each_head(
     work: impl Fn(Head, &mut Scratch, &Output) + Sync,
 ) -> Matrix {
     let mut output = Matrix::zeros(input.rows(), columns);
-    let (mut rest, mut start) = (output.values_mut(), 0);
-    let sequences = lengths.iter().map(|&length| {
-        let own = rest.split_off_mut(..length * columns).expect("the lengths fit the tokens");
-        start += length;
-        (start - length, length, Mutex::new(own))
-    });
-    let sequences: Vec<_> = sequences.collect();
+    let sequences = by_sequence(&mut output, lengths).into_iter();
+    let sequences: Vec<_> =
+        sequences.map(|(rows, own)| (rows.start, rows.len(), Mutex::new(own))).collect();
     let tasks = sequences.iter().flat_map(|sequence| {
         let each = if sequence.1 < LONG { heads } else { 1 };
         (0..heads).step_by(each).map(move |first| (sequence, first..first + each))
@@ -292,8 +296,6 @@ impl Tile {
 
     #[inline(always)]
     fn softmax_columns(&mut self) {
-        /// Smaller weights would make subnormal products, which are slow.
-        const FLOOR: f32 = -40.0;
         let width = self.vectors() * LANES;
         let values = self.values.as_flattened_mut();
         let mut columns = values[..width].to_vec();

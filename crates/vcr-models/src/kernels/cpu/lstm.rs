@@ -50,7 +50,8 @@ fn run_backward(
     first: usize,
 ) -> [Matrix; 2] {
     let hidden = recurrent.rows();
-    let transposed = (0..4 * hidden * hidden).map(|at| recurrent.row(at % hidden)[at / hidden]);
+    let rows: Vec<_> = recurrent.values().chunks(4 * hidden).collect();
+    let transposed = (0..4 * hidden).flat_map(|column| rows.iter().map(move |row| row[column]));
     let transposed = Matrix::new(transposed.collect(), hidden);
     let traces = in_parallel(
         traces,
@@ -99,27 +100,40 @@ impl Trace {
         let Self { tokens, steps, gates, cells, states } = &mut self;
         gates.reserve_exact(rows * 4 * hidden);
         (*cells, *states) = (vec![0.0; rows * hidden], vec![0.0; rows * hidden]);
-        let mut carried = vec![0.0; steps[0].len() * hidden];
         for (time, step) in steps.iter().enumerate() {
             tokens[step.clone()].iter().for_each(|&token| gates.extend(inputs.row(token)));
             let gates = &mut gates[step.start * 4 * hidden..];
+            let own = step.start * hidden..step.end * hidden;
             if time > 0 {
-                let earlier = &states[steps[time - 1].start * hidden..][..step.len() * hidden];
-                View::new(earlier, hidden).add_product(View::of(recurrent), gates);
+                let first = steps[time - 1].start * hidden;
+                let earlier = first..first + own.len();
+                View::new(&states[earlier.clone()], hidden).add_product(View::of(recurrent), gates);
+                cells.copy_within(earlier, own.start);
             }
-            let running = gates.chunks_mut(4 * hidden).zip(carried.chunks_mut(hidden));
-            for (row, (gates, cell)) in step.clone().zip(running) {
-                let [input, forget, update, output] = quarters(gates, hidden);
-                let (cell, state) = (&mut cell[..hidden], &mut states[row * hidden..][..hidden]);
+            // Activations run over the whole step, since a narrow row would not fill the vectors.
+            // The update's is tanh x = 2 σ(2x) − 1.
+            for gates in gates.chunks_mut(4 * hidden) {
+                gates[2 * hidden..3 * hidden].iter_mut().for_each(|update| *update *= 2.0);
+            }
+            for gate in gates.iter_mut() {
+                *gate = sigmoid(*gate);
+            }
+            let (cells, states) = (&mut cells[own.clone()], &mut states[own]);
+            for (gates, cell) in gates.chunks_mut(4 * hidden).zip(cells.chunks_exact_mut(hidden)) {
+                let [input, forget, update, _] = quarters(gates, hidden);
                 for at in 0..hidden {
-                    (input[at], forget[at]) = (sigmoid(input[at]), sigmoid(forget[at]));
-                    (update[at], output[at]) = (tanh(update[at]), sigmoid(output[at]));
-                }
-                for at in 0..hidden {
+                    update[at] = 2.0 * update[at] - 1.0;
                     cell[at] = forget[at].mul_add(cell[at], input[at] * update[at]);
-                    state[at] = output[at] * tanh(cell[at]);
                 }
-                cells[row * hidden..][..hidden].copy_from_slice(cell);
+            }
+            for (state, &cell) in states.iter_mut().zip(&*cells) {
+                *state = tanh(cell);
+            }
+            for (gates, state) in gates.chunks(4 * hidden).zip(states.chunks_mut(hidden)) {
+                state
+                    .iter_mut()
+                    .zip(&gates[3 * hidden..])
+                    .for_each(|(state, output)| *state *= output);
             }
         }
         self

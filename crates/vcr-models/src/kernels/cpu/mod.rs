@@ -7,6 +7,8 @@ pub mod dense;
 pub mod fixed_point;
 pub mod llama;
 pub mod lstm;
+mod narrow_heads;
 pub mod norm;
+pub mod pool;
 mod product;
 pub mod rows;

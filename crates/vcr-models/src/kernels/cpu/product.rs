@@ -29,6 +29,17 @@ impl<'a> View<'a> {
         Self { values, shape: [self.shape[0], count], ..self }
     }
 
+    /// Every `step`-th row, from `first` on.
+    pub fn every(self, step: usize, first: usize) -> Self {
+        let ([rows, columns], [down, across]) = (self.shape, self.strides);
+        assert!(first < rows);
+        Self {
+            values: &self.values[first * down as usize..],
+            shape: [(rows - first).div_ceil(step), columns],
+            strides: [down * step as isize, across],
+        }
+    }
+
     pub fn transposed(mut self) -> Self {
         self.shape.reverse();
         self.strides.reverse();

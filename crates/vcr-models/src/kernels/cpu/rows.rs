@@ -1,4 +1,6 @@
-//! Sums of chosen rows.
+//! Sums of chosen rows, and the rows of packed sequences.
+
+use std::ops::Range;
 
 use fused_ops::{Matrix, Outputs};
 
@@ -37,4 +39,19 @@ pub fn total<'a>(mut rows: impl Iterator<Item = &'a [f32]>) -> Matrix {
     }
     let width = sums.len();
     Matrix::new(sums, width)
+}
+
+/// Each sequence's rows of `matrix`, with their values.
+pub fn by_sequence<'a>(
+    matrix: &'a mut Matrix,
+    lengths: &[usize],
+) -> Vec<(Range<usize>, &'a mut [f32])> {
+    let columns = matrix.columns();
+    let (mut rest, mut end) = (matrix.values_mut(), 0);
+    let sequences = lengths.iter().map(|&length| {
+        let own = rest.split_off_mut(..length * columns).expect("the lengths fit the tokens");
+        end += length;
+        (end - length..end, own)
+    });
+    sequences.collect()
 }
