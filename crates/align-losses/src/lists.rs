@@ -4,6 +4,8 @@ use burn::nn::loss::Reduction;
 use burn::prelude::*;
 use burn::tensor::{DType, FloatDType};
 
+use crate::{Path, path};
+
 /// Scores and labels `[lists, items]` in at least f32, with zeros on the padding.
 pub(crate) struct Lists<B: Backend> {
     pub scores: Tensor<B, 2>,
@@ -39,6 +41,10 @@ impl<B: Backend> PerList<B> {
             None => values.squeeze_dim(1),
             Some(Reduction::Sum) => values.sum(),
             Some(Reduction::BatchMean) => values.mean(),
+            // The counts are at hand on the CPU, where each step of Burn's graph shows in the time.
+            Some(Reduction::Mean | Reduction::Auto) if path::<B>() == Path::FusedCpu => {
+                values.sum() / counts.sum().into_scalar().elem::<f64>().max(1.0)
+            }
             Some(Reduction::Mean | Reduction::Auto) => values.sum() / counts.sum().clamp_min(1.0),
         };
         cast(reduced, dtype)

@@ -15,8 +15,10 @@ pub use similarity::{Cosine, Dot, NegativeKl, NegativeMse, Rank, RankConfig, Sim
 /// One task's attention maps, with the index of each question's correct choice.
 #[derive(Clone, Debug)]
 pub struct Candidates<B: Backend> {
+    /// A row for each question, as the kernel takes them.
+    maps: Tensor<B, 2>,
     /// `[batch, choices, maps, objects]`
-    maps: Tensor<B, 4>,
+    dims: [usize; 4],
     labels: Tensor<B, 1, Int>,
 }
 
@@ -40,19 +42,23 @@ impl<B: Backend> Candidates<B> {
             labels.dims()
         );
         let per_choice: usize = dims[2..D - 1].iter().product();
-        Self { maps: maps.reshape([dims[0], dims[1], per_choice, dims[D - 1]]), labels }
+        Self {
+            maps: maps.flatten(1, D - 1),
+            dims: [dims[0], dims[1], per_choice, dims[D - 1]],
+            labels,
+        }
     }
 
     /// The maps of the correct choices, `[batch, 1, maps, objects]`.
     fn correct(&self) -> Tensor<B, 4> {
         // The gradient of `select` would be a serial kernel on a GPU.
-        let is_wrong = self.is_correct().bool_not().unsqueeze_dim::<4>(3).expand(self.maps.dims());
-        widen(self.maps.clone()).mask_fill(is_wrong, 0.0).sum_dim(1)
+        let is_wrong = self.is_correct().bool_not().unsqueeze_dim::<4>(3).expand(self.dims);
+        widen(self.maps.clone().reshape(self.dims)).mask_fill(is_wrong, 0.0).sum_dim(1)
     }
 
     /// True at the correct choices, `[batch, choices, 1]`.
     fn is_correct(&self) -> Tensor<B, 3, Bool> {
-        let [batch, choices, ..] = self.maps.dims();
+        let [batch, choices, ..] = self.dims;
         Tensor::arange(0..choices as i64, &self.labels.device())
             .reshape([1, choices, 1])
             .expand([batch, choices, 1])
@@ -173,7 +179,7 @@ impl<S> AlignmentLoss<S> {
     where
         S: Similarity<B>,
     {
-        let (dims, other) = (first.maps.dims(), second.maps.dims());
+        let (dims, other) = (first.dims, second.dims);
         assert!(
             dims[0] == other[0] && dims[2..] == other[2..],
             "the two tasks must share questions, maps and objects, got {dims:?} and {other:?}"
@@ -185,9 +191,9 @@ impl<S> AlignmentLoss<S> {
             fused::kernel::<B>(Op::Alignment(alignment), first.maps.dtype())
         });
         if let Some(kernel) = kernel {
-            let [a, b] = [first, second].map(|task| task.maps.clone().flatten(1, 3));
+            let [a, b] = [first, second].map(|task| task.maps.clone());
             let [i, j] = [first, second]
-                .map(|task| task.labels.clone().cast(FloatDType::F32).unsqueeze_dim(1));
+                .map(|task| task.labels.clone().unsqueeze_dim(1).cast(FloatDType::F32));
             return kernel.per_list([a, b, i, j], mask);
         }
         let losses = self.one_way(first, second, &mask) + self.one_way(second, first, &mask);
@@ -204,7 +210,7 @@ impl<S> AlignmentLoss<S> {
     where
         S: Similarity<B>,
     {
-        let dims @ [batch, choices, maps, objects] = task.maps.dims();
+        let dims @ [batch, choices, maps, objects] = task.dims;
         let rows = [batch * choices * maps, objects];
         let mask = mask.clone().reshape([batch, 1, 1, objects]).expand(dims).reshape(rows);
         let candidates = clean(task.maps.clone().reshape(rows), &mask);

@@ -70,10 +70,11 @@ impl<B: Backend> Kernel<B> {
         inputs: [Tensor<B, 2>; N],
         mask: Tensor<B, 2, Bool>,
     ) -> Vec<Tensor<B, 2>> {
-        // Labels get no gradient, so nothing that they came from may wait for one.
-        let scores = if matches!(self.0, Op::Alignment(_)) { 2 } else { 1 };
         let mut inputs = Vec::from(inputs.map(|input| cast(input, DType::F32)));
-        inputs[scores..].iter_mut().for_each(|labels| labels.inplace(Tensor::detach));
+        // Labels get no gradient, so nothing that they came from may wait for one.
+        if matches!(self.0, Op::Ranking(_)) {
+            inputs[1].inplace(Tensor::detach);
+        }
         inputs.push(cast(mask.float(), DType::F32));
         self.1.run(self.0, inputs)
     }

@@ -115,3 +115,33 @@ pub fn order_and_padding_of_objects_change_nothing<B: AutodiffBackend>() {
         composed(|| moved.outcome::<Cpu>(index)).assert_equals(&expected, index);
     }
 }
+
+/// Enough questions for several threads, and more choices than share one pass.
+#[test]
+fn many_questions_equal_the_composed_loss_and_a_nan_spoils_only_its_own() {
+    const QUESTIONS: usize = 133;
+    let (rng, objects, device) = (&mut rng(0), 19, Default::default());
+    let mut weights: Vec<f32> =
+        (0..QUESTIONS * 10 * objects).map(|_| rng.random_range(0.0..0.1)).collect();
+    // Every seventh question has no object.
+    let mask = (0..QUESTIONS * objects).map(|at| at / objects % 7 != 3 && (at + 1) % 5 != 0);
+    let mask = TensorData::new(mask.collect(), [QUESTIONS, objects]);
+    let outcome = |weights: &[f32], index| {
+        let maps = tensor::<Cpu, 3>(weights, [QUESTIONS, 10, objects]).require_grad();
+        let [first, second] = [(0, 6), (6, 4)].map(|(start, choices)| {
+            let labels = Tensor::arange(0..QUESTIONS as i64, &device) % choices as i32;
+            Candidates::new(maps.clone().narrow(1, start, choices), labels)
+        });
+        let mask = Tensor::from_data(mask.clone(), &device);
+        Outcome::of(loss(index).forward_no_reduction(first, second, Some(mask)), &[maps])
+    };
+    for index in 0..LOSSES {
+        outcome(&weights, index).assert_equals(&composed(|| outcome(&weights, index)), index);
+    }
+    weights[0] = f32::NAN;
+    for index in 0..LOSSES {
+        let Outcome { values, gradient } = outcome(&weights, index);
+        assert!(values[0].is_nan() && gradient[0].is_nan(), "{index}");
+        assert!(values[1..].iter().chain(&gradient[10 * objects..]).all(|x| x.is_finite()));
+    }
+}

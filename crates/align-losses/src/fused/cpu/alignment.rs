@@ -1,250 +1,152 @@
-//! The value and both gradients of the alignment loss, for one question.
+//! The value and both gradients of the alignment loss. Its criterion has one question in each lane.
 
 use fused_ops::lanes::Lanes;
 use pulp::Simd;
 
-use super::list::{Column, List};
-use super::ranking::Ranking;
-use crate::alignment::{Alignment, BuiltIn};
+use super::comparison::{Comparer, Comparison};
+use super::list::Column;
+use super::rows::read;
+use crate::alignment::Alignment;
 
-/// One task of a question. `maps` and `gradient` are `[choices, maps, objects]`.
+/// One task of some questions. `maps` and `gradient` are `[questions, choices, maps, objects]`.
 pub struct Task<'a> {
     pub maps: &'a [f32],
-    pub correct: usize,
+    pub labels: &'a [f32],
     pub gradient: &'a mut [f32],
+    pub choices: usize,
 }
 
-/// A similarity's gradients: `u + own · v` by the map `p`, and `v + target · u` by the target `t`,
-/// both times `scale`. In that form, the cosine too needs only one pass.
-#[derive(Clone)]
-struct Slopes<S: Simd> {
-    u: Column<S>,
-    v: Column<S>,
-    scale: f32,
-    own: f32,
-    target: f32,
+impl Task<'_> {
+    fn check(&self, question: usize) {
+        let (label, choices) = (self.labels[question], self.choices);
+        assert!(
+            (0.0..choices as f32).contains(&label),
+            "label {label} is not one of {choices} choices"
+        );
+    }
+
+    /// One map of each of a question's choices, set against that of `other`'s correct choice.
+    #[inline(always)]
+    fn against<'a>(
+        &'a mut self,
+        other: &'a mut Task,
+        [question, map, maps]: [usize; 3],
+        mask: &'a [f32],
+    ) -> Comparison<'a> {
+        let start = |choice: usize| (choice * maps + map) * mask.len();
+        let own = start(question * self.choices);
+        let target = start(question * other.choices + other.labels[question] as usize);
+        Comparison {
+            maps: &self.maps[own..],
+            of_maps: &mut self.gradient[own..],
+            choices: self.choices,
+            stride: maps * mask.len(),
+            target: &other.maps[target..],
+            of_target: &mut other.gradient[target..],
+            mask,
+        }
+    }
 }
 
-/// A map takes too little work to be worth packing, so its padding is masked where it lies.
-pub struct Aligner<S: Simd> {
+#[inline(always)]
+pub fn align<S: Simd>(
     simd: S,
-    settings: Alignment,
-    objects: usize,
-    pub list: List<S>,
-    mask: Column<S>,
-    target: Column<S>,
-    /// The target's gradient.
-    pull: Column<S>,
-    /// For Align-Rank: its scores hold `p`, and its labels `t`.
-    pair: Ranking<S>,
-    slopes: Vec<Slopes<S>>,
-    logits: Vec<f32>,
-}
+    Alignment { similarity, temperature, margin, maps }: Alignment,
+    [mut task, mut other]: [Task; 2],
+    mask: &[f32],
+    [values, counts]: [&mut [f32]; 2],
+) {
+    let (objects, lanes) = (mask.len() / values.len(), S::F32_LANES);
+    let (sharpness, share) = ((temperature as f32).recip(), 0.5 / maps as f32);
+    let mask_of = |question: usize| &mask[question * objects..][..objects];
+    let most = task.choices.max(other.choices);
+    let mut comparer = Comparer::new(simd, similarity, most, objects);
+    let mut logits = Column::new(simd, most * lanes);
+    let (mut labels, mut losses) = (Column::new(simd, 1), Column::new(simd, 1));
+    // Each question that has an object, with how many it has.
+    let mut present = Vec::with_capacity(lanes);
 
-impl<S: Simd> Aligner<S> {
-    #[inline(always)]
-    pub fn new(simd: S, settings: Alignment, choices: usize, objects: usize) -> Self {
-        let column = Column::new(simd, objects);
-        let slopes =
-            Slopes { u: column.clone(), v: column.clone(), scale: 1.0, own: 0.0, target: 0.0 };
-        Self {
-            simd,
-            settings,
-            objects,
-            list: List::new(simd),
-            mask: column.clone(),
-            target: column.clone(),
-            pull: column,
-            pair: Ranking::new(simd, objects),
-            slopes: vec![slopes; choices],
-            logits: Vec::new(),
-        }
-    }
-
-    #[inline(always)]
-    pub fn select(&mut self, mask: &[f32]) {
-        self.list.select(mask);
-        self.mask.items_mut()[..mask.len()].copy_from_slice(mask);
-    }
-
-    /// Sets `task`'s choices against `other`'s correct one, and adds to both gradients.
-    #[inline(always)]
-    pub fn one_way(&mut self, task: &mut Task, other: &mut Task) -> f32 {
-        let Alignment { temperature, margin, maps, similarity } = self.settings;
-        let (objects, sharpness) = (self.objects, (temperature as f32).recip());
-        let (choices, share) = (task.maps.len() / (maps * objects), 0.5 / maps as f32);
-        assert!(task.correct < choices, "label {} is not one of {choices} choices", task.correct);
-        let mut total = 0.0;
-        for map in 0..maps {
-            let span = |choice: usize| {
-                (choice * maps + map) * objects..(choice * maps + map + 1) * objects
-            };
-            let target = &other.maps[span(other.correct)];
-            self.target.items_mut()[..objects].copy_from_slice(target);
-            // 0, or NaN if an input is not finite.
-            let mut fault = match similarity {
-                BuiltIn::Rank(_) => self.list.load(target, &mut self.pair.labels).sum(),
-                _ => 0.0,
-            };
-            self.logits.clear();
-            for choice in 0..choices {
-                let similarity = self.similarity(&task.maps[span(choice)], choice);
-                fault += similarity * 0.0;
-                self.logits.push(similarity * sharpness);
-            }
-            total += fault + criterion(&mut self.logits, task.correct, margin);
-            self.pull.blocks_mut().fill(self.simd.splat_f32s(0.0));
-            for choice in 0..choices {
-                let factor = self.logits[choice] * share * sharpness + fault;
-                self.backward(&mut task.gradient[span(choice)], choice, factor);
-            }
-            let gradient = &mut other.gradient[span(other.correct)];
-            gradient.iter_mut().zip(self.pull.items()).for_each(|(sum, pull)| *sum += pull);
-        }
-        total * share
-    }
-
-    /// It is not finite unless `map` and the target are.
-    #[inline(always)]
-    fn similarity(&mut self, map: &[f32], choice: usize) -> f32 {
-        let zero = Lanes::splat(self.simd, 0.0);
-        let mut total = zero;
-        match self.settings.similarity {
-            BuiltIn::Dot => self.sweep(
-                map,
-                choice,
+    for first in (0..values.len()).step_by(lanes) {
+        present.clear();
+        for question in first..values.len().min(first + lanes) {
+            let mut size = Lanes::splat(simd, 0.0);
+            read(
+                simd,
+                [mask_of(question)],
                 #[inline(always)]
-                |p, t| {
-                    total = p.mul_add(t, total);
-                    (t, p)
-                },
-            ),
-            BuiltIn::Mse => {
-                self.sweep(
-                    map,
-                    choice,
-                    #[inline(always)]
-                    |p, t| {
-                        total = (p - t).mul_sub_from(p - t, total);
-                        (t - p, p - t)
-                    },
-                );
-                let share = (self.list.len as f32).recip();
-                self.slopes[choice].scale = 2.0 * share;
-                total = total * share;
-            }
-            BuiltIn::Kl => self.sweep(
-                map,
-                choice,
-                #[inline(always)]
-                |p, t| {
-                    let (own, target) = (p + BuiltIn::KL_EPSILON, t + BuiltIn::KL_EPSILON);
-                    let inverse = own.recip();
-                    let ratio = target * inverse;
-                    let log_ratio = own.min(target).gt(0.0).pick(ratio.ln(), f32::NAN);
-                    total = total + p.mul_add(log_ratio, t * 0.0);
-                    (p.mul_sub_from(inverse, log_ratio), p / target)
-                },
-            ),
-            BuiltIn::Cosine => {
-                let (mut pp, mut tt) = (zero, zero);
-                self.sweep(
-                    map,
-                    choice,
-                    #[inline(always)]
-                    |p, t| {
-                        (total, pp, tt) = (p.mul_add(t, total), p.mul_add(p, pp), t.mul_add(t, tt));
-                        (t, p)
-                    },
-                );
-                let (dot, pp, tt, slopes) =
-                    (total.sum(), pp.sum(), tt.sum(), &mut self.slopes[choice]);
-                slopes.scale = (pp * tt).max(BuiltIn::MIN_SQUARED_NORMS).sqrt().recip();
-                let is_clamped = pp * tt < BuiltIn::MIN_SQUARED_NORMS;
-                (slopes.own, slopes.target) =
-                    if is_clamped { (0.0, 0.0) } else { (-dot / pp, -dot / tt) };
-                return dot * slopes.scale;
-            }
-            BuiltIn::Rank(rank) => {
-                let (list, by_map) = (&self.list, self.slopes[choice].u.items_mut());
-                let alpha =
-                    rank.alpha as f32 * if rank.scale_alpha { list.len as f32 } else { 1.0 };
-                let fault = list.load(map, &mut self.pair.scores).sum();
-                let loss = self.pair.approx_ndcg(list, alpha, rank.ndcg);
-                by_map.fill(0.0);
-                list.add_to(by_map, &self.pair.gradient, -1.0);
-                return fault - loss;
+                |[real]| size = size + real,
+            );
+            if size.sum() > 0.0 {
+                task.check(question);
+                other.check(question);
+                present.push((question, size.sum()));
+                counts[question] = 1.0;
             }
         }
-        total.sum()
-    }
-
-    /// Sets a choice's `u` and `v` from each block of `p` and `t`, which are 0 on padding.
-    #[inline(always)]
-    fn sweep(
-        &mut self,
-        map: &[f32],
-        choice: usize,
-        mut slopes: impl FnMut(Lanes<S>, Lanes<S>) -> (Lanes<S>, Lanes<S>),
-    ) {
-        let (simd, (whole, rest)) = (self.simd, S::as_simd_f32s(map));
-        let count = self.mask.blocks().len();
-        let (mask, target) = (self.mask.blocks(), &self.target.blocks()[..count]);
-        let Slopes { u, v, .. } = &mut self.slopes[choice];
-        let (u, v) = (&mut u.blocks_mut()[..count], &mut v.blocks_mut()[..count]);
-        for block in 0..count {
-            let p = if block < whole.len() { whole[block] } else { simd.partial_load_f32s(rest) };
-            let real = Lanes(simd, mask[block]).gt(0.0);
-            let found =
-                slopes(real.pick(Lanes(simd, p), 0.0), real.pick(Lanes(simd, target[block]), 0.0));
-            (u[block], v[block]) = (found.0.1, found.1.1);
-        }
-    }
-
-    #[inline(always)]
-    fn backward(&mut self, gradient: &mut [f32], choice: usize, factor: f32) {
-        let (simd, (whole, rest)) = (self.simd, S::as_mut_simd_f32s(gradient));
-        let (slopes, count) = (&self.slopes[choice], self.mask.blocks().len());
-        let (u, v) = (&slopes.u.blocks()[..count], &slopes.v.blocks()[..count]);
-        let (mask, pull) = (self.mask.blocks(), &mut self.pull.blocks_mut()[..count]);
-        let (factor, own, target) =
-            (Lanes::splat(simd, factor * slopes.scale), slopes.own, slopes.target);
-        for block in 0..count {
-            let (u, v) = (Lanes(simd, u[block]), Lanes(simd, v[block]));
-            let real = Lanes(simd, mask[block]).gt(0.0);
-            let by_map = real.pick(v.mul_add(own, u) * factor, 0.0);
-            let by_target = real.pick(u.mul_add(target, v) * factor, 0.0);
-            pull[block] = (by_target + Lanes(simd, pull[block])).1;
-            if block < whole.len() {
-                whole[block] = (by_map + Lanes(simd, whole[block])).1;
-            } else {
-                let sum = by_map + Lanes(simd, simd.partial_load_f32s(rest));
-                simd.partial_store_f32s(rest, sum.1);
+        for _ in 0..2 {
+            for map in 0..maps {
+                for (lane, &(question, size)) in present.iter().enumerate() {
+                    let comparison =
+                        task.against(&mut other, [question, map, maps], mask_of(question));
+                    comparer.forward(comparison, size, lane, &mut logits);
+                    labels.items_mut()[lane] = task.labels[question];
+                }
+                let scales = [sharpness, share * sharpness];
+                losses.set(0, criterion(&mut logits, task.choices, labels.at(0), scales, margin));
+                for (lane, &(question, _)) in present.iter().enumerate() {
+                    let comparison =
+                        task.against(&mut other, [question, map, maps], mask_of(question));
+                    comparer.backward(comparison, lane, &logits);
+                    values[question] += losses.items()[lane] * share;
+                }
             }
+            std::mem::swap(&mut task, &mut other);
         }
     }
 }
 
-/// Returns the loss, and replaces each logit by the loss's gradient.
-fn criterion(logits: &mut [f32], correct: usize, margin: Option<f64>) -> f32 {
-    let right = logits[correct];
-    let loss = if let Some(margin) = margin {
-        let (share, mut loss) = (((logits.len() - 1) as f32).recip(), 0.0);
-        for (choice, logit) in logits.iter_mut().enumerate() {
-            let excess = *logit - right + margin as f32;
-            *logit = if excess > 0.0 && choice != correct { share } else { 0.0 };
-            loss += excess * *logit;
-        }
-        loss
+/// Returns the loss of the similarities in `logits` times `sharpness`, and replaces each by the
+/// loss's gradient by its logit, times `scale`. All are NaN unless every similarity is finite.
+#[inline(always)]
+fn criterion<S: Simd>(
+    logits: &mut Column<S>,
+    choices: usize,
+    labels: Lanes<S>,
+    [sharpness, scale]: [f32; 2],
+    margin: Option<f64>,
+) -> Lanes<S> {
+    let zero = Lanes::splat(labels.0, 0.0);
+    let (mut right, mut best, mut fault) = (zero, zero + f32::MIN, zero);
+    for choice in 0..choices {
+        let logit = logits.at(choice) * sharpness;
+        (right, best) = (labels.eq(choice as f32).pick(logit, right), best.max(logit));
+        fault = logit.mul_add(0.0, fault);
+        logits.set(choice, logit);
+    }
+    // `wrong` sums the wrong choices' gradients, before their division by `total`.
+    let (mut loss, mut wrong, mut total) = (zero, zero, zero);
+    for choice in 0..choices {
+        let (logit, is_right) = (logits.at(choice), labels.eq(choice as f32));
+        let slope = if let Some(margin) = margin {
+            let excess = is_right.pick(0.0, (logit - right + margin as f32).max(0.0));
+            loss = loss + excess;
+            excess.gt(0.0).pick(1.0, 0.0)
+        } else {
+            (logit - best).exp()
+        };
+        (wrong, total) = (wrong + is_right.pick(0.0, slope), total + slope);
+        logits.set(choice, slope);
+    }
+    if margin.is_some() {
+        total = zero + (choices - 1) as f32;
+        loss = loss / total;
     } else {
-        let best = logits.iter().copied().fold(right, f32::max);
-        logits.iter_mut().for_each(|logit| *logit = (*logit - best).exp());
-        let total: f32 = logits.iter().sum();
-        logits.iter_mut().for_each(|power| *power /= total);
-        best - right + total.ln()
-    };
+        loss = best - right + total.ln();
+    }
     // Either loss ignores a shift of all logits, so their gradients sum to 0.
-    logits[correct] = 0.0;
-    logits[correct] = -logits.iter().sum::<f32>();
-    loss
+    let scale = total.recip().mul_add(scale, fault);
+    for choice in 0..choices {
+        logits.set(choice, labels.eq(choice as f32).pick(-wrong, logits.at(choice)) * scale);
+    }
+    loss + fault
 }

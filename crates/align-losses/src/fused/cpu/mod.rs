@@ -2,27 +2,32 @@
 //! not depend on the number of threads.
 
 mod alignment;
+mod comparison;
 mod list;
 mod pairs;
+mod pointwise;
 mod ranking;
 mod ranks;
+mod rows;
 mod short;
+mod softmax;
+
+use std::sync::Mutex;
 
 use fused_ops::Matrix;
 use pulp::{Arch, Simd, WithSimd};
-use rayon::prelude::*;
 
 use super::Op;
 use crate::alignment::{Alignment, BuiltIn};
 use crate::ranking::Formula;
-use alignment::{Aligner, Task};
+use alignment::Task;
 use list::{Column, List};
 use ranking::Ranking;
 use ranks::Ranks;
 use short::ShortLists;
 
 /// Less work than this, in pairs of items, takes no longer than waking a thread.
-const PAIRS_PER_TASK: usize = 400_000;
+const PAIRS_PER_TASK: usize = 70_000;
 /// An item's own work costs about as much as this many pairs.
 const PAIRS_PER_ITEM: usize = 8;
 
@@ -32,9 +37,15 @@ pub fn run(op: Op, inputs: Vec<Matrix>) -> Vec<Matrix> {
 
 pub fn scale_rows(mut rows: Matrix, factors: Matrix) -> Matrix {
     let width = rows.columns();
-    for (row, factor) in rows.values_mut().chunks_mut(width).zip(factors.values()) {
-        row.iter_mut().for_each(|value| *value *= factor);
-    }
+    let scaled = rows.values_mut().chunks_exact_mut(width).zip(factors.values());
+    Arch::new().dispatch(
+        #[inline(always)]
+        || {
+            for (row, factor) in scaled {
+                row.iter_mut().for_each(|value| *value *= factor);
+            }
+        },
+    );
     rows
 }
 
@@ -57,13 +68,25 @@ fn run_on(arch: Arch, op: Op, inputs: Vec<Matrix>) -> Vec<Matrix> {
         let parts = output.chunks_mut(per_task * width);
         tasks.iter_mut().zip(parts).for_each(|(task, part)| task.outputs.push(part));
     }
-    tasks.into_par_iter().for_each(|task| arch.dispatch(task));
+    share(tasks, |task| arch.dispatch(task));
 
     outputs
         .into_iter()
         .zip(output_widths)
         .map(|(values, width)| Matrix::new(values, width))
         .collect()
+}
+
+/// This thread starts at once, and others join as they wake. A parallel iterator would put it to
+/// sleep, which can take as long as the work.
+fn share<T: Send>(tasks: Vec<T>, work: impl Fn(T) + Sync) {
+    let helpers = tasks.len().min(rayon::current_num_threads()) - 1;
+    let tasks = Mutex::new(tasks.into_iter());
+    let drain = || std::iter::from_fn(|| tasks.lock().ok()?.next()).for_each(&work);
+    rayon::in_place_scope(|scope| {
+        (0..helpers).for_each(|_| scope.spawn(|_| drain()));
+        drain();
+    });
 }
 
 fn pairs_per_list(op: Op, widths: &[usize]) -> usize {
@@ -107,6 +130,9 @@ impl Rows<'_> {
         else {
             unreachable!("a ranking loss has three inputs and three outputs")
         };
+        if matches!(formula, Formula::Softmax) {
+            return softmax::softmax(simd, [scores, labels, mask], [values, counts, gradient]);
+        }
         let items = self.widths[0];
         let (mut list, mut ranking) = (List::new(simd), Ranking::new(simd, items));
         let mut short = match formula {
@@ -140,31 +166,14 @@ impl Rows<'_> {
         let [values, counts, first_gradient, second_gradient] = &mut self.outputs[..] else {
             unreachable!("the alignment loss has four outputs")
         };
-        let (widths, objects) = (self.widths, self.widths[4]);
-        let choices = widths[0].max(widths[1]) / (settings.maps * objects);
-        let mut aligner = Aligner::new(simd, settings, choices, objects);
-        for (row, mask) in self.inputs[4].chunks(objects).enumerate() {
-            aligner.select(mask);
-            if aligner.list.len > 0 {
-                let [mut first, mut second] =
-                    [(0, &mut *first_gradient), (1, &mut *second_gradient)].map(
-                        |(task, gradient)| {
-                            let span = row * widths[task]..(row + 1) * widths[task];
-                            let correct = self.inputs[2 + task][row] as isize as usize;
-                            Task {
-                                maps: &self.inputs[task][span.clone()],
-                                correct,
-                                gradient: &mut gradient[span],
-                            }
-                        },
-                    );
-                for _ in 0..2 {
-                    values[row] += aligner.one_way(&mut first, &mut second);
-                    std::mem::swap(&mut first, &mut second);
-                }
-                counts[row] = 1.0;
-            }
-        }
+        let (inputs, widths) = (&self.inputs, self.widths);
+        let tasks = [(0, first_gradient), (1, second_gradient)].map(|(task, gradient)| Task {
+            maps: inputs[task],
+            labels: inputs[2 + task],
+            gradient,
+            choices: widths[task] / (settings.maps * widths[4]),
+        });
+        alignment::align(simd, settings, tasks, inputs[4], [values, counts]);
     }
 
     #[inline(always)]

@@ -45,7 +45,7 @@ impl<S: Simd> Ranking<S> {
             }
             Formula::ApproxMrr { alpha } => (self.approx_mrr(list, alpha as f32), 1.0),
             Formula::ListMle => (self.list_mle(list), 1.0),
-            Formula::Softmax => (self.softmax(list), 1.0),
+            Formula::Softmax => unreachable!("it has a kernel of its own"),
             Formula::Pairwise { penalty, weights } => self.pairwise(list, penalty, weights),
         }
     }
@@ -143,24 +143,6 @@ impl<S: Simd> Ranking<S> {
             self.gradient.set(block, slopes * (alpha * reciprocal * reciprocal));
         }
         -reciprocal
-    }
-
-    #[inline(always)]
-    fn softmax(&mut self, list: &List<S>) -> f32 {
-        let (best, zero) = (list.largest(&self.scores), list.splat(0.0));
-        let (mut powers, mut weight, mut shortfall) = (zero, zero, zero);
-        for block in list.blocks() {
-            let (gaps, labels) = (self.scores.at(block) - best, self.labels.at(block));
-            self.gradient.set(block, list.real(block).pick(gaps.exp(), 0.0));
-            (powers, weight) = (powers + self.gradient.at(block), weight + labels);
-            shortfall = gaps.mul_sub_from(labels, shortfall);
-        }
-        let (powers, weight) = (powers.sum(), weight.sum());
-        for block in list.blocks() {
-            let labels = self.labels.at(block);
-            self.gradient.set(block, self.gradient.at(block).mul_add(weight / powers, -labels));
-        }
-        list.splat(powers).ln().mul_add(weight / S::F32_LANES as f32, shortfall).sum()
     }
 
     /// In label order, with `M_k` the largest score from k on, two running sums of

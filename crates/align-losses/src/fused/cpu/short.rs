@@ -26,6 +26,7 @@ pub struct ShortLists<S: Simd> {
     /// The labels, and then the gains.
     gains: Column<S>,
     mask: Column<S>,
+    /// The gains in order, and then `ln(1 + rank)`.
     sorted: Column<S>,
     /// The smoothed ranks, and then their gradient.
     ranks: Column<S>,
@@ -73,10 +74,16 @@ impl<S: Simd> ShortLists<S> {
         let mut total = unfit;
         for item in 0..self.items {
             let after = self.mask.at(item).gt(0.0).pick(self.ranks.at(item) + 1.0, 2.0);
-            let discount = after.ln().recip();
-            let term = self.gains.at(item) * scale * discount;
+            self.ranks.set(item, after);
+            self.sorted.set(item, after.ln());
+        }
+        for item in 0..self.items {
+            // How fast a term's logarithm falls as its rank grows.
+            let after = self.ranks.at(item);
+            let decay = (self.sorted.at(item) * after).recip();
+            let term = self.gains.at(item) * scale * after * decay;
             total = total - term;
-            self.ranks.set(item, term * discount / after * self.alpha);
+            self.ranks.set(item, term * self.alpha * decay);
         }
         self.values.set(0, total);
         self.backward();
