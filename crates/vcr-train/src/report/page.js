@@ -36,8 +36,11 @@ function readState() {
   return state;
 }
 
+// Browsers refuse to change the address many times in a row, so it can lag behind a search.
+let state;
+
 const addressOf = (state) => `#${new URLSearchParams(Object.entries(state).filter(([, value]) => value !== ""))}`;
-const change = (changes) => (location.hash = addressOf({ ...readState(), question: "", ...changes }));
+const change = (changes) => (location.hash = addressOf({ ...state, question: "", ...changes }));
 
 function withTags(text) {
   const parts = text.split(/(\[\d+(?:, \d+)*\])/);
@@ -118,7 +121,7 @@ function matching({ type, search, question }) {
 let listed = [];
 
 function showMore() {
-  const [cards, state] = [byId("cards"), readState()];
+  const cards = byId("cards");
   const next = listed.slice(cards.children.length, cards.children.length + CARDS_AT_ONCE).map((index) => card(index, state));
   cards.append(...next);
   byId("more").hidden = cards.children.length === listed.length;
@@ -126,8 +129,8 @@ function showMore() {
   return next;
 }
 
-function showGallery() {
-  const state = readState();
+function showGallery(wanted) {
+  state = wanted;
   for (const key of ["a", "b", "type"]) byId(key).value = state[key];
   byId("search").value = state.question || state.search;
   const found = matching(state).map((index) => ({ index, a: viewOf(state.a, index), b: viewOf(state.b, index) }));
@@ -168,11 +171,11 @@ if (variants.length > 0) {
   byId("type").append(new Option("Every type", ""), ...types.map((type) => new Option(type, type)));
   byId("type").onchange = () => change({ type: byId("type").value });
   byId("search").oninput = () => {
-    history.replaceState(null, "", addressOf({ ...readState(), question: "", search: byId("search").value }));
-    showGallery();
+    showGallery({ ...state, question: "", search: byId("search").value });
+    history.replaceState(null, "", addressOf(state));
   };
   byId("more").onclick = () => showMore()[0].focus();
   byId("enlarged").onclick = () => byId("enlarged").close();
-  window.onhashchange = showGallery;
-  showGallery();
+  window.onhashchange = () => showGallery(readState());
+  showGallery(readState());
 }

@@ -127,6 +127,13 @@ fn the_address_holds_what_is_shown_and_every_question_can_be_found() {
         assert!(saved(name).as_str().unwrap().starts_with(start), "{name}");
     }
     assert_eq!(browser.console(), [""; 0]);
+
+    // More keys in a row than a browser lets change the address.
+    browser.evaluate(
+        "for (let key = 0; key < 300; key++) (e => (e.value = `x${key}`, e.oninput()))(byId('search'))",
+    );
+    browser.type_into("#search", "zebra");
+    finds("val-9");
 }
 
 fn fits_a_phone(browser: &Chromium, page: &std::path::Path) {
