@@ -130,7 +130,7 @@ fn the_address_holds_what_is_shown_and_every_question_can_be_found() {
 
     // More keys in a row than a browser lets change the address.
     browser.evaluate(
-        "for (let key = 0; key < 300; key++) (e => (e.value = `x${key}`, e.oninput()))(byId('search'))",
+        "Array(300).fill(byId('search')).forEach((e, key) => (e.value = `x${key}`, e.oninput()))",
     );
     browser.type_into("#search", "zebra");
     finds("val-9");

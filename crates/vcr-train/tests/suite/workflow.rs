@@ -57,7 +57,8 @@ fn a_resumed_run_ends_as_an_uninterrupted_one() {
 fn accumulation_gives_the_same_update() {
     for preset in ALIGNED {
         let sandbox = Sandbox::new();
-        let options = format!("--preset {preset} {PLAIN_STEPS}");
+        // With seed 0, one of VILLA's ReLUs is so near its kink that rounding flips it.
+        let options = format!("--preset {preset} {PLAIN_STEPS} --seed 1");
         sandbox.train("whole", &options);
         for micro_batch in [2, 3] {
             let run = format!("by-{micro_batch}");

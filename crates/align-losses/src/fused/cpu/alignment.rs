@@ -68,7 +68,7 @@ pub fn align<S: Simd>(
 
     for first in (0..values.len()).step_by(lanes) {
         present.clear();
-        for question in first..values.len().min(first + lanes) {
+        for (question, count) in (first..first + lanes).zip(&mut counts[first..]) {
             let mut size = Lanes::splat(simd, 0.0);
             read(
                 simd,
@@ -80,7 +80,7 @@ pub fn align<S: Simd>(
                 task.check(question);
                 other.check(question);
                 present.push((question, size.sum()));
-                counts[question] = 1.0;
+                *count = 1.0;
             }
         }
         for _ in 0..2 {

@@ -139,8 +139,8 @@ fn gather<S: Simd>(simd: S, values: &[Values], stride: usize, scale: Lanes<S>) -
     let mut rows = [[0.0; MAX_LANES]; WIDTH];
     for lane in 0..S::F32_LANES {
         let values = values.get(lane * stride).unwrap_or(&[0.0; WIDTH]);
-        for at in 0..WIDTH {
-            rows[at][lane] = values[at];
+        for (row, &value) in rows.iter_mut().zip(values) {
+            row[lane] = value;
         }
     }
     let mut vectors = [scale; WIDTH];
@@ -158,7 +158,9 @@ fn scatter<S: Simd>(vectors: Vectors<S>, scale: Lanes<S>, values: &mut [Values],
     }
     for lane in 0..S::F32_LANES {
         if let Some(values) = values.get_mut(lane * stride) {
-            *values = std::array::from_fn(|at| rows[at][lane]);
+            for (value, row) in values.iter_mut().zip(&rows) {
+                *value = row[lane];
+            }
         }
     }
 }
