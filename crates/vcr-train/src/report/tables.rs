@@ -83,7 +83,12 @@ impl Grid {
         ];
         for (name, trials) in &comparison.rows {
             let preset = printable(&trials.settings[0].preset);
-            rows.push(vec![name.clone(), preset, changed_settings(trials)?, scored_epochs(trials)]);
+            rows.push(vec![
+                name.clone(),
+                preset,
+                changed_settings(&trials.settings)?,
+                scored_epochs(trials),
+            ]);
         }
         Ok(Self(rows))
     }
@@ -183,17 +188,23 @@ fn difference(difference: &Difference) -> String {
     text
 }
 
-/// Where folds have tuned different values, each is listed.
-fn changed_settings(trials: &Trials) -> Result<String> {
-    let mut changes = BTreeSet::new();
-    for settings in &trials.settings {
-        // A run may name a preset of a later release.
-        let preset = Settings::preset(&settings.preset).unwrap_or(settings.clone());
-        let differences = settings.differences(&preset)?.into_iter().filter(|(key, ..)| key != FIT);
-        changes.extend(
-            differences.map(|(key, value, _)| printable(&format!("{key} = {}", plain(&value)))),
-        );
+/// Where folds have tuned different values, each is listed, even the preset's own.
+fn changed_settings(folds: &[Settings]) -> Result<String> {
+    let first = &folds[0];
+    // A run may name a preset of a later release.
+    let preset = Settings::preset(&first.preset).unwrap_or(first.clone());
+    let mut values =
+        Vec::from_iter(first.differences(&preset)?.into_iter().map(|(key, own, _)| (key, own)));
+    for fold in &folds[1..] {
+        for (key, own, of_first) in fold.differences(first)? {
+            values.extend([(key.clone(), own), (key, of_first)]);
+        }
     }
+    let changes: BTreeSet<_> = values
+        .iter()
+        .filter(|(key, _)| key != FIT)
+        .map(|(key, value)| printable(&format!("{key} = {}", plain(value))))
+        .collect();
     Ok(if changes.is_empty() { "none".into() } else { Vec::from_iter(changes).join(", ") })
 }
 
@@ -252,4 +263,23 @@ fn latex_text(text: &str) -> String {
         c => c.into(),
     };
     text.chars().map(escape).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_value_that_a_fold_has_chosen_is_listed() {
+        let listed = |lambdas: &[&str]| {
+            let fold = |lambda| Settings::preset("scenes-uniter")?.with("align.lambda", lambda);
+            let folds: Vec<_> = lambdas.iter().map(|&lambda| fold(lambda).unwrap()).collect();
+            changed_settings(&folds).unwrap()
+        };
+        assert_eq!(listed(&["1", "1"]), "none");
+        assert_eq!(listed(&["0.5", "0.5"]), "align.lambda = 0.5");
+        for lambdas in [["1", "0.5", "1"], ["0.5", "0.5", "1"]] {
+            assert_eq!(listed(&lambdas), "align.lambda = 0.5, align.lambda = 1.0");
+        }
+    }
 }
