@@ -264,9 +264,13 @@ impl State {
 
     /// The λ of the next step.
     pub fn lambda(&self, settings: &Settings, steps_per_epoch: usize) -> f64 {
-        let warmup = settings.align.warmup_epochs * steps_per_epoch as f64;
-        settings.align.lambda
-            * if warmup > 0.0 { (self.step as f64 / warmup).min(1.0) } else { 1.0 }
+        let (align, per_epoch) = (&settings.align, steps_per_epoch as f64);
+        let aligned_steps = self.step as f64 - align.delay_epochs * per_epoch;
+        if aligned_steps < 0.0 {
+            return 0.0;
+        }
+        let warmup = align.warmup_epochs * per_epoch;
+        align.lambda * if warmup > 0.0 { (aligned_steps / warmup).min(1.0) } else { 1.0 }
     }
 }
 
@@ -294,6 +298,17 @@ mod tests {
             .unzip();
         assert_eq!(rates, [0.5, 1.0, 1.0, 0.75, 0.5, 0.25]);
         assert_eq!(lambdas, [0.0, 0.25, 0.5, 0.75, 1.0, 1.0]);
+    }
+
+    #[test]
+    fn lambda_waits_for_its_delay_and_then_warms_up() {
+        let lambdas = |warmup| {
+            let settings =
+                settings(&[("align.delay_epochs", "1.5"), ("align.warmup_epochs", warmup)]);
+            [0, 2, 3, 4, 5].map(|step| State { step, ..Default::default() }.lambda(&settings, 2))
+        };
+        assert_eq!(lambdas("0"), [0.0, 0.0, 1.0, 1.0, 1.0]);
+        assert_eq!(lambdas("1"), [0.0, 0.0, 0.0, 0.5, 1.0]);
     }
 
     #[test]

@@ -11,7 +11,9 @@ section! {
         similarity: Align = Align::Rank,
         /// Its weight λ in the objective.
         lambda: f64 = 1.0,
-        /// λ rises from 0 over this many epochs.
+        /// λ is 0 for this many epochs, so that each task first learns where to look.
+        delay_epochs: f64 = 0.0,
+        /// After that, λ rises from 0 over this many epochs.
         warmup_epochs: f64 = 0.0,
         /// The temperature τ.
         temperature: f64 = 0.1,

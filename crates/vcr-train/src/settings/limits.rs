@@ -53,6 +53,7 @@ impl Settings {
                 ((TextEncoding::MIN_PIECES..=max_pieces).contains(&text.max_pieces), &pieces),
             ),
             ("align.lambda", from_zero(align.lambda)),
+            ("align.delay_epochs", from_zero(align.delay_epochs)),
             ("align.warmup_epochs", from_zero(align.warmup_epochs)),
             ("align.temperature", positive(align.temperature)),
             ("align.margin", from_zero(align.margin)),

@@ -1,7 +1,7 @@
 //! Signs that alignment is not doing what it is for.
 
-use crate::Scores;
 use crate::settings::{AlignSettings, Criterion};
+use crate::{Scores, Settings};
 
 /// A loss above this share of its value at chance has learnt nothing to speak of.
 const NEAR_CHANCE: f64 = 0.97;
@@ -24,14 +24,38 @@ impl Diagnosis {
         loss: Option<f64>,
         val: &Scores,
     ) -> Vec<String> {
-        let is_aligned = align.similarity.is_similarity() && align.lambda > 0.0 && choices[1] > 0;
-        if !is_aligned || align.shuffle_partner {
+        if !is_aligned(align, choices) || align.shuffle_partner {
             return Vec::new();
         }
         let found = [loss.and_then(|loss| at_chance(align, choices, loss)), locked(val)];
         let new = found.into_iter().zip(&mut self.given).filter(|(_, given)| !**given);
         new.filter_map(|(warning, given)| warning.inspect(|_| *given = true)).collect()
     }
+}
+
+/// Every model is at chance early on, so only the later half of the aligned epochs is judged.
+pub fn is_due(settings: &Settings, epoch: usize, is_last: bool) -> bool {
+    let delay = settings.align.delay_epochs;
+    let [done, all] = [epoch, settings.train.epochs].map(|epochs| epochs as f64 - delay);
+    (delay == 0.0 || done > 0.0) && (is_last || 2.0 * done > all)
+}
+
+/// A warning if the run's best checkpoint is from within the delay.
+pub fn kept_unaligned(
+    align: &AlignSettings,
+    choices: [usize; 2],
+    best_epoch: usize,
+) -> Option<String> {
+    let delay = align.delay_epochs;
+    (is_aligned(align, choices) && delay > 0.0 && best_epoch as f64 <= delay).then(|| {
+        format!(
+            "the best checkpoint is from epoch {best_epoch}, before alignment began, so it is an unaligned model; lower `align.delay_epochs`, which is {delay}, or train for longer"
+        )
+    })
+}
+
+fn is_aligned(align: &AlignSettings, choices: [usize; 2]) -> bool {
+    align.similarity.is_similarity() && align.lambda > 0.0 && choices[1] > 0
 }
 
 fn at_chance(align: &AlignSettings, choices: [usize; 2], loss: f64) -> Option<String> {
@@ -59,7 +83,7 @@ fn locked(val: &Scores) -> Option<String> {
         return None;
     };
     Some(format!(
-        "the two tasks' maps agree {sign}; if they rest on the whole image, train again with --set align.whole_image=false"
+        "the two tasks' maps agree {sign}; train again with --set align.delay_epochs=N, where N is how many epochs the model needs to learn the tasks without alignment"
     ))
 }
 
@@ -67,6 +91,28 @@ fn locked(val: &Scores) -> Option<String> {
 mod tests {
     use super::*;
     use crate::settings::Align;
+
+    #[test]
+    fn only_the_later_half_of_the_aligned_epochs_is_judged() {
+        let judged = |delay_epochs, last| {
+            let mut settings = Settings::preset("scenes-uniter").unwrap();
+            (settings.train.epochs, settings.align.delay_epochs) = (8, delay_epochs);
+            Vec::from_iter((1..=last).filter(|&epoch| is_due(&settings, epoch, epoch == last)))
+        };
+        assert_eq!(judged(0.0, 8), [5, 6, 7, 8]);
+        assert_eq!(judged(4.0, 8), [7, 8]);
+        assert_eq!(judged(4.0, 5), [5]);
+        assert!(judged(4.0, 4).is_empty());
+    }
+
+    #[test]
+    fn a_best_checkpoint_from_within_the_delay_is_pointed_out() {
+        let warns = |delay_epochs, best_epoch| {
+            let align = AlignSettings { delay_epochs, ..Default::default() };
+            kept_unaligned(&align, [4, 4], best_epoch).is_some()
+        };
+        assert_eq!([warns(2.0, 2), warns(2.0, 3), warns(0.0, 0)], [true, false, false]);
+    }
 
     #[test]
     fn each_fault_is_named_once_and_only_in_an_aligned_run() {

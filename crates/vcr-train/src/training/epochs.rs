@@ -11,7 +11,7 @@ use rand::seq::SliceRandom;
 use serde_json::json;
 use vcr_models::Backbone;
 
-use super::diagnosis::Diagnosis;
+use super::diagnosis::{Diagnosis, is_due, kept_unaligned};
 use super::update::Trainer;
 use super::{derived_seed, memory};
 use crate::backend::faults;
@@ -115,13 +115,15 @@ where
             }
             let is_partial = self.state.current.steps < steps_per_epoch(train, settings);
             let metrics = self.record(scores?, is_partial)?;
-            // Early on, every model is at chance.
-            if 2 * metrics.epoch > settings.train.epochs || self.state.is_finished(settings) {
+            if is_due(settings, metrics.epoch, self.state.is_finished(settings)) {
                 let loss = metrics.train.and_then(|train| train.align_loss);
                 for warning in diagnosis.warnings(&settings.align, choices, loss, &metrics.val) {
                     warning!("{warning}");
                 }
             }
+        }
+        if let Some(warning) = kept_unaligned(&settings.align, choices, self.state.best_epoch) {
+            warning!("{warning}");
         }
         if self.state.has_stalled(settings) && self.state.epoch < settings.train.epochs {
             note!(

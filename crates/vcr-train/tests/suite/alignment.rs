@@ -87,6 +87,21 @@ fn lambda_zero_equals_no_alignment() {
 }
 
 #[test]
+fn a_delayed_run_is_unaligned_until_its_delay_ends() {
+    let sandbox = Sandbox::new();
+    let train = |run: &str, options: &str| {
+        let log =
+            sandbox.log(&format!("train --data data --out {run} --preset scenes-uniter {options}"));
+        (log, sandbox.weights(&format!("{run}/latest.safetensors")))
+    };
+    let (_, none) = train("none", "--epochs 2 --align none");
+    let (log, never) = train("never", "--epochs 2 --set align.delay_epochs=2");
+    assert!(never == none);
+    assert!(log.contains("before alignment began") && !log.contains("chance"), "{log}");
+    assert!(train("late", "--epochs 2 --set align.delay_epochs=1").1 != none);
+}
+
+#[test]
 fn maps_sum_to_one_and_are_zero_on_padding() {
     let (examples, device) = (Sandbox::new().examples(), Default::default());
     let batch = examples.batch::<Flex>(&[0, 3, 6, 9, 12, 15], &device).unwrap();
