@@ -20,7 +20,8 @@ const SEED: u64 = 100;
 const TYPICAL: &str = "\
 How typical is this? It is the first of 20 seeds of the study in docs/results.md. There, a run either
 solves these scenes or stalls near 62 % Q→AR. The baseline stalled with 9 seeds and GIST with 2, so
-GIST gained 13.4 points on average (95 % interval 4.9 to 21.8), and 0.6 where neither stalled.";
+GIST gained 13.4 points on average (95 % interval 4.9 to 21.8), and 0.6 where neither stalled.
+These are easy scenes. On hard ones, GIST gains only if it starts late, with align.delay_epochs.";
 
 impl Job for Demo {
     type Output = Output;
