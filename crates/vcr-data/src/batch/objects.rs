@@ -112,12 +112,14 @@ impl<B: Backend> Objects<B> {
     pub fn repeated(&self, times: usize) -> Self {
         let ([batch, most], device) = (self.mask.dims(), self.mask.device());
         let questions = || (0..batch * times).map(|row| row / times);
-        let rows: Vec<_> = questions().map(|question| question as i32).collect();
-        let rows = Tensor::from_ints(&rows[..], &device);
+        let repeat = |values: &Tensor<B, 3>| {
+            let shape = [batch, times, most, values.dims()[2]];
+            values.clone().unsqueeze_dim::<4>(1).expand(shape).flatten(0, 1)
+        };
         let counts: Vec<_> = questions().map(|question| self.counts[question]).collect();
         Self {
-            features: self.features.clone().select(0, rows.clone()),
-            boxes: self.boxes.clone().select(0, rows),
+            features: repeat(&self.features),
+            boxes: repeat(&self.boxes),
             corners: questions().map(|question| self.corners[question].clone()).collect(),
             hidden: questions().map(|question| self.hidden[question]).collect(),
             mask: mask(&counts, self.has_whole_image, most, &device),
@@ -136,10 +138,12 @@ impl<B: Backend> Objects<B> {
             let source = move |place| place + usize::from(gone.is_some_and(|gone| place >= gone));
             (0..most).map(move |place| (question * most + source(place).min(most - 1)) as i32)
         });
-        let rows = Tensor::from_ints(&rows.collect::<Vec<_>>()[..], &device);
+        let rows = Tensor::<B, 1, Int>::from_ints(&rows.collect::<Vec<_>>()[..], &device);
         let mask = mask(&counts, self.has_whole_image, most, &device);
         let keep = |values: &Tensor<B, 3>| {
-            let kept = values.clone().flatten::<2>(0, 1).select(0, rows.clone());
+            // On a GPU, Burn's `select` reads past its indices if a row is longer than they are.
+            let rows = rows.clone().unsqueeze_dim::<2>(1).expand([batch * most, values.dims()[2]]);
+            let kept = values.clone().flatten::<2>(0, 1).gather(0, rows);
             kept.reshape(values.shape()) * mask.clone().float().reshape([batch, most, 1])
         };
         let (features, boxes) = (keep(&self.features), keep(&self.boxes));
