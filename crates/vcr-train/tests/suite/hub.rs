@@ -18,6 +18,10 @@ struct Served {
     commits: Vec<HashMap<&'static str, Vec<u8>>>,
     /// How the next downloads of the weights fail: with a status, or at 200 by breaking off.
     failures: VecDeque<u16>,
+    /// The header of such a status, in place of `retry-after: 0`.
+    wait: Option<&'static str>,
+    /// Whether it refuses connections for a while after a failure.
+    has_outages: bool,
     /// Where the weights are, if not here.
     store: Option<String>,
     /// Each request's first line and headers, in lower case.
@@ -35,13 +39,20 @@ fn commit(number: usize) -> String {
 
 impl Hub {
     fn new(sandbox: &Sandbox) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let address = format!("http://{}", listener.local_addr().unwrap());
-        let hub = Self { address, served: Arc::default() };
+        let mut listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let socket = listener.local_addr().unwrap();
+        let hub = Self { address: format!("http://{socket}"), served: Arc::default() };
         hub.publish(sandbox);
         let served = hub.served.clone();
         std::thread::spawn(move || {
-            listener.incoming().flatten().for_each(|stream| served.lock().unwrap().answer(stream));
+            while let Ok((stream, _)) = listener.accept() {
+                let has_failed = served.lock().unwrap().answer(stream);
+                if has_failed && served.lock().unwrap().has_outages {
+                    drop(listener);
+                    std::thread::sleep(std::time::Duration::from_millis(2500));
+                    listener = TcpListener::bind(socket).unwrap();
+                }
+            }
         });
         hub
     }
@@ -70,7 +81,8 @@ impl Hub {
 }
 
 impl Served {
-    fn answer(&mut self, mut stream: TcpStream) {
+    /// Returns whether it has failed on purpose.
+    fn answer(&mut self, mut stream: TcpStream) -> bool {
         let lines = BufReader::new(&stream).lines().map_while(Result::ok);
         let request =
             Vec::from_iter(lines.take_while(|line| !line.is_empty())).join("\n").to_lowercase();
@@ -94,7 +106,9 @@ impl Served {
             }
             (None, ..) => (404, String::new(), &[][..]),
             (_, Some(store), _) => (302, format!("{named}location: {store}{path}\r\n"), &[][..]),
-            (_, _, Some(status @ 400..)) => (status, "retry-after: 0\r\n".into(), &[][..]),
+            (_, _, Some(status @ 400..)) => {
+                (status, format!("{}\r\n", self.wait.unwrap_or("retry-after: 0")), &[][..])
+            }
             (Some(rest), ..) if from > 0 => {
                 (206, format!("content-range: bytes {from}-\r\n"), rest)
             }
@@ -109,6 +123,7 @@ impl Served {
         };
         _ = write!(stream, "HTTP/1.1 {status} \r\n{headers}content-length: {}\r\n\r\n", body.len());
         _ = stream.write_all(&body[..sent]);
+        failure.is_some()
     }
 }
 
@@ -184,6 +199,41 @@ fn a_download_goes_on_after_a_reset_and_a_busy_hub() {
     hub.served().failures = [503; 9].into();
     ended_with(1, &mut hub.command(&sandbox, PREPARE, "other"));
     assert_eq!(hub.served().failures.len(), 3);
+}
+
+#[test]
+fn a_download_waits_out_the_rate_limit_and_an_outage() {
+    let sandbox = with_tiny_encoders();
+    let hub = Hub::new(&sandbox);
+    let log = |status, home| {
+        String::from_utf8(ended_with(status, &mut hub.command(&sandbox, PREPARE, home)).stderr)
+            .unwrap()
+    };
+    hub.served().failures = [429].into();
+    hub.served().wait = Some("ratelimit: \"resolvers\";r=0;t=2");
+    let limited = log(0, "limited");
+    assert!(limited.contains("trying again in 3 s"), "{limited}");
+
+    hub.served().failures = [200].into();
+    hub.served().has_outages = true;
+    log(0, "cut");
+    assert!(hub.downloads().pop().unwrap().contains("range:"));
+
+    hub.served().failures = [401].into();
+    hub.served().has_outages = false;
+    let mut command = hub.command(&sandbox, PREPARE, "refused");
+    let refused = String::from_utf8(ended_with(1, command.env("HF_TOKEN", "old")).stderr).unwrap();
+    assert!(refused.contains("expired") && !refused.contains("set HF_TOKEN"), "{refused}");
+}
+
+#[test]
+fn a_hub_that_has_never_answered_is_not_waited_for() {
+    let sandbox = with_tiny_encoders();
+    let closed = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let hub = Hub { address: format!("http://{closed}"), served: Arc::default() };
+    let log = String::from_utf8(ended_with(1, &mut hub.command(&sandbox, PREPARE, "home")).stderr)
+        .unwrap();
+    assert!(log.contains("cannot get") && !log.contains("trying again"), "{log}");
 }
 
 #[test]

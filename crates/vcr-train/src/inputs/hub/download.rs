@@ -1,12 +1,13 @@
 //! Downloading into the cache: once for all processes, and going on where an attempt broke off.
 
+use std::cell::Cell;
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, bail, ensure};
-use ureq::Response;
+use ureq::{ErrorKind, Response};
 use url::Url;
 
 use super::environment::{Environment, proxy_for};
@@ -15,12 +16,15 @@ use crate::process::Progress;
 /// Failures in a row that bring no new byte.
 const MAX_RETRIES: u32 = 5;
 const MAX_REDIRECTS: usize = 10;
-const MAX_WAIT_SECONDS: u64 = 300;
+/// The hub's rate limit has windows of five minutes.
+const MAX_WAIT_SECONDS: u64 = 301;
 const MEGABYTE: usize = 1_000_000;
 
 pub struct Repository<'a> {
     model: &'a str,
     environment: Environment,
+    /// Until then, a failed connection most likely means that there is no network.
+    has_answered: Cell<bool>,
 }
 
 /// The connection has broken off.
@@ -37,7 +41,7 @@ impl std::error::Error for Broken {}
 
 impl<'a> Repository<'a> {
     pub fn new(model: &'a str, environment: Environment) -> Self {
-        Self { model, environment }
+        Self { model, environment, has_answered: Cell::new(false) }
     }
 
     pub fn folder(&self) -> PathBuf {
@@ -54,7 +58,7 @@ impl<'a> Repository<'a> {
 
     /// The commit that a branch or a tag stands for.
     pub fn commit_of(&self, revision: &str, file: &str) -> Result<String> {
-        let response = with_retries(|| 0, || self.request("HEAD", revision, file, 0))?;
+        let response = self.with_retries(|| 0, || self.request("HEAD", revision, file, 0))?;
         let commit = response.header("x-repo-commit").unwrap_or_default();
         ensure!(super::is_hexadecimal(commit), "the hub named no revision; check HF_ENDPOINT");
         Ok(commit.into())
@@ -80,7 +84,7 @@ impl<'a> Repository<'a> {
         self.check_is_online()?;
         let name = format!("{commit}-{}", file.replace('/', "-"));
         let locks = self.environment.cache.join(".locks").join(self.folder_name());
-        let lock = open_to_append(&locks.join(format!("{name}.lock")))?;
+        let lock = open_to_write(&locks.join(format!("{name}.lock")))?;
         // Without locks, two processes would append to one file.
         let owner =
             if lock.lock().is_ok() { String::new() } else { std::process::id().to_string() };
@@ -89,7 +93,7 @@ impl<'a> Repository<'a> {
         }
         let partial = self.folder().join("blobs").join(format!("{name}{owner}.incomplete"));
         let size = || partial.metadata().map_or(0, |file| file.len());
-        with_retries(size, || self.download(commit, file, &partial, size()))?;
+        self.with_retries(size, || self.download(commit, file, &partial, size()))?;
         fs::create_dir_all(path.parent().unwrap_or(&path))?;
         fs::rename(&partial, &path).with_context(|| path.display().to_string())
     }
@@ -101,13 +105,14 @@ impl<'a> Repository<'a> {
             Err(error) if status(&error) == Some(416) => self.request("GET", commit, file, 0)?,
             response => response?,
         };
-        let mut out = open_to_append(partial)?;
+        let mut out = open_to_write(partial)?;
         if response.status() == 206 {
             let range = response.header("content-range").unwrap_or_default();
             ensure!(
                 range.starts_with(&format!("bytes {have}-")),
                 "the hub sent another part than was asked for"
             );
+            out.seek(SeekFrom::End(0))?;
         } else {
             out.set_len(0)?;
         }
@@ -148,11 +153,17 @@ impl<'a> Repository<'a> {
             if from > 0 {
                 request = request.set("Range", &format!("bytes={from}-"));
             }
-            let response = match request.call() {
+            let answer = request.call();
+            if !matches!(answer, Err(ureq::Error::Transport(_))) {
+                self.has_answered.set(true);
+            }
+            let response = match answer {
                 Err(error @ ureq::Error::Status(401 | 403, _)) => {
-                    return Err(
-                        Error::from(error).context("if it is private or gated, set HF_TOKEN")
-                    );
+                    let advice = match token {
+                        Some(_) => "the token may have expired, or lack access to it",
+                        None => "if it is private or gated, set HF_TOKEN",
+                    };
+                    return Err(Error::from(error).context(advice));
                 }
                 response => response?,
             };
@@ -166,6 +177,44 @@ impl<'a> Repository<'a> {
         bail!("the hub redirects without end")
     }
 
+    /// Repeats `attempt` after a failure that may pass. It keeps going while `progress` grows.
+    fn with_retries<T>(
+        &self,
+        progress: impl Fn() -> u64,
+        attempt: impl Fn() -> Result<T>,
+    ) -> Result<T> {
+        let (mut failures, mut furthest) = (0, progress());
+        loop {
+            let error = match attempt() {
+                Ok(outcome) => return Ok(outcome),
+                Err(error) => error,
+            };
+            if progress() > furthest {
+                (failures, furthest) = (0, progress());
+            }
+            let (may_pass, asked) = match error.downcast_ref() {
+                Some(ureq::Error::Status(status, response)) => {
+                    (matches!(status, 408 | 429 | 500 | 502..=504), wait_asked_by(response))
+                }
+                Some(error) => match error.kind() {
+                    ErrorKind::Io => (true, None),
+                    ErrorKind::ConnectionFailed | ErrorKind::Dns | ErrorKind::ProxyConnect => {
+                        (self.has_answered.get(), None)
+                    }
+                    _ => (false, None),
+                },
+                None => (error.is::<Broken>(), None),
+            };
+            if !may_pass || failures == MAX_RETRIES {
+                return Err(error);
+            }
+            let seconds = asked.unwrap_or(1 << failures.min(3)).min(MAX_WAIT_SECONDS);
+            warning!("{error}; trying again in {seconds} s");
+            std::thread::sleep(Duration::from_secs(seconds));
+            failures += 1;
+        }
+    }
+
     fn check_is_online(&self) -> Result<()> {
         let Environment { is_offline, cache, .. } = &self.environment;
         ensure!(
@@ -177,32 +226,15 @@ impl<'a> Repository<'a> {
     }
 }
 
-/// Repeats `attempt` after a failure that may pass. It keeps going while `progress` grows.
-fn with_retries<T>(progress: impl Fn() -> u64, attempt: impl Fn() -> Result<T>) -> Result<T> {
-    let (mut failures, mut furthest) = (0, progress());
-    loop {
-        let error = match attempt() {
-            Ok(outcome) => return Ok(outcome),
-            Err(error) => error,
-        };
-        if progress() > furthest {
-            (failures, furthest) = (0, progress());
-        }
-        let (may_pass, asked) = match error.downcast_ref() {
-            Some(ureq::Error::Status(status, response)) => (
-                matches!(status, 408 | 429 | 500 | 502..=504),
-                response.header("retry-after").and_then(|seconds| seconds.parse().ok()),
-            ),
-            Some(error) => (error.kind() == ureq::ErrorKind::Io, None),
-            None => (error.is::<Broken>(), None),
-        };
-        if !may_pass || failures == MAX_RETRIES {
-            return Err(error);
-        }
-        let seconds = asked.unwrap_or(1 << failures.min(3)).min(MAX_WAIT_SECONDS);
-        warning!("{error}; trying again in {seconds} s");
-        std::thread::sleep(Duration::from_secs(seconds));
-        failures += 1;
+/// In seconds. The hub itself says `RateLimit: "api";r=0;t=55`, for no requests left and 55 s to go.
+fn wait_asked_by(response: &Response) -> Option<u64> {
+    let field = |name| {
+        let mut fields = response.header("ratelimit")?.split([';', ',']);
+        fields.find_map(|field| field.trim().strip_prefix(name)?.parse::<u64>().ok())
+    };
+    match (response.status(), field("t=")) {
+        (429, Some(seconds)) => Some(seconds.saturating_add(1)),
+        _ => response.header("retry-after")?.parse().ok(),
     }
 }
 
@@ -214,8 +246,11 @@ fn status(error: &Error) -> Option<u16> {
     }
 }
 
-fn open_to_append(path: &Path) -> Result<File> {
+/// Windows can neither lock nor shorten a file that is open only for appending.
+fn open_to_write(path: &Path) -> Result<File> {
     fs::create_dir_all(path.parent().unwrap_or(path))
-        .and_then(|()| File::options().create(true).append(true).open(path))
+        .and_then(|()| {
+            File::options().read(true).write(true).create(true).truncate(false).open(path)
+        })
         .with_context(|| path.display().to_string())
 }
