@@ -8,7 +8,7 @@ use burn::tensor::activation::softmax;
 use fused_ops::{Layout, Operation};
 
 use super::product::plain_product;
-use super::{Dropout, Layer, Mask, SumRows, unpack};
+use super::{Layer, Mask, SumRows, unpack};
 use crate::layers::{MASKED, key_bias, padded_rows, starts};
 
 /// From `[tokens, 3 × width]` queries, keys and values to `[tokens, width]` contexts. Rows past
@@ -46,7 +46,8 @@ impl Layer<2> for Attention {
         let mut weights =
             softmax(plain_product(queries * scale, keys.transpose(), factors) + bias, 3);
         if let Some(mask) = mask {
-            weights = Dropout(mask).plain_of(weights);
+            let factors = dropout_factors(mask, &lengths, heads, longest);
+            weights = Tensor::from_data(factors, (&weights.device(), weights.dtype())) * weights;
         }
         let contexts = plain_product(weights, values, factors).swap_dims(1, 2);
         let places = starts(&lengths).into_iter().zip(&lengths).enumerate().flat_map(
@@ -54,6 +55,22 @@ impl Layer<2> for Attention {
         );
         SumRows::new(tokens, places).plain(vec![contexts.reshape([sequences * longest, width])])
     }
+}
+
+/// `[sequences, heads, queries, keys]`. The kernels number a head's weights key by key, with each
+/// key's queries padded to a multiple of 8.
+fn dropout_factors(mask: Mask, lengths: &[usize], heads: usize, longest: usize) -> TensorData {
+    let mut all = Vec::new();
+    for (start, length) in starts(lengths).into_iter().zip(lengths) {
+        let padded = length.next_multiple_of(8);
+        for head in 0..heads {
+            let own = mask.part(start * heads + head).factors(longest * (padded + 1));
+            for query in 0..longest {
+                all.extend((0..longest).map(|key| own[key * padded + query]));
+            }
+        }
+    }
+    TensorData::new(all, [lengths.len(), heads, longest, longest])
 }
 
 /// `[sequences, queries, keys]`

@@ -1,6 +1,5 @@
 //! Operations that treat each row alone.
 
-use burn::nn::DropoutConfig;
 use burn::prelude::*;
 use burn::tensor::activation::sigmoid;
 use burn::tensor::{DType, TensorPrimitive};
@@ -144,21 +143,15 @@ impl Operation for TanhGelu {
     kernels!(dense::tanh_gelu);
 }
 
-/// Both kernels drop the same values. The plain form draws a mask of its own.
+/// All three forms drop the same values.
 pub struct Dropout(pub Mask);
 
-impl Dropout {
-    pub(super) fn plain_of<B: Backend, const D: usize>(
-        &self,
-        values: Tensor<B, D>,
-    ) -> Tensor<B, D> {
-        DropoutConfig::new(self.0.probability).init().forward(values)
-    }
-}
-
 impl Layer<2> for Dropout {
-    fn plain<B: Backend>(self, mut inputs: Vec<Tensor<B, 2>>) -> Tensor<B, 2> {
-        self.plain_of(inputs.remove(0))
+    fn plain<B: Backend>(self, inputs: Vec<Tensor<B, 2>>) -> Tensor<B, 2> {
+        let [values] = unpack(inputs);
+        let factors =
+            TensorData::new(self.0.factors(values.shape().num_elements()), values.shape());
+        Tensor::from_data(factors, (&values.device(), values.dtype())) * values
     }
 }
 

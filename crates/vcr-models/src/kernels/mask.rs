@@ -7,7 +7,6 @@ use burn_flex::Flex;
 /// A dropout mask as a hash of each position, so that the backward pass need not store it.
 #[derive(Clone, Copy)]
 pub struct Mask {
-    pub probability: f64,
     pub keys: [u32; 2],
     pub threshold: u32,
     pub scale: f32,
@@ -25,12 +24,19 @@ impl Mask {
 
     pub fn new(keys: [u32; 2], probability: f64) -> Self {
         let threshold = (probability * f64::from(u32::MAX)) as u32;
-        Self { probability, keys, threshold, scale: (1.0 - probability).recip() as f32 }
+        Self { keys, threshold, scale: (1.0 - probability).recip() as f32 }
     }
 
     /// An independent mask for each `part`.
     pub fn part(self, part: usize) -> Self {
         Self { keys: [self.hash(2 * part as u32), self.hash(2 * part as u32 + 1)], ..self }
+    }
+
+    /// What the first `count` positions are multiplied by.
+    pub fn factors(self, count: usize) -> Vec<f32> {
+        let mut factors = vec![1.0; count];
+        self.apply(0, &mut factors);
+        factors
     }
 
     /// Applies the mask to values, the first of which has the position `first`.
@@ -60,11 +66,7 @@ mod tests {
 
     #[test]
     fn masks_keep_the_mean_and_are_independent() {
-        let drawn = |part| {
-            let mut values = vec![1.0; 100_000];
-            Mask::new([1, 2], 0.3).part(part).apply(0, &mut values);
-            values
-        };
+        let drawn = |part| Mask::new([1, 2], 0.3).part(part).factors(100_000);
         let (first, second) = (drawn(0), drawn(1));
         let mean = |left: &[f32], right: &[f32]| sum_pairs(left, right, |l, r| l * r) / 1e5;
         let neighbours = mean(&first[1..], &first[..99_999]);

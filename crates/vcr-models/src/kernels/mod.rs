@@ -27,6 +27,7 @@ macro_rules! kernels {
 
 mod adapted;
 mod attention;
+pub mod checks;
 mod constant;
 mod convolution;
 mod cpu;

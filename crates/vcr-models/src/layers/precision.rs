@@ -19,6 +19,9 @@ pub enum Precision {
     F32,
     /// bfloat16 for each large product and, on a GPU, for the states between them.
     Bf16,
+    /// The same in float16, for cards without bfloat16. Small gradients vanish in it, unless the
+    /// loss is scaled up.
+    F16,
 }
 
 thread_local! {
@@ -26,27 +29,29 @@ thread_local! {
 }
 
 impl Precision {
+    /// The type of a large product's factors.
+    pub fn dtype(self) -> DType {
+        match self {
+            Self::F32 => DType::F32,
+            Self::Bf16 => DType::BF16,
+            Self::F16 => DType::F16,
+        }
+    }
+
     /// Runs a forward pass in this precision. Its backward pass follows it.
     pub fn during<T>(self, forward: impl FnOnce() -> T) -> T {
-        match self {
-            Self::F32 => with_product_type(DType::F32, forward),
-            Self::Bf16 => with_product_type(DType::BF16, forward),
+        struct Restore(DType);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                CURRENT.set(self.0);
+            }
         }
+        let _restore = Restore(CURRENT.replace(self.dtype()));
+        forward()
     }
 }
 
-pub fn with_product_type<T>(dtype: DType, forward: impl FnOnce() -> T) -> T {
-    struct Restore(DType);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            CURRENT.set(self.0);
-        }
-    }
-    let _restore = Restore(CURRENT.replace(dtype));
-    forward()
-}
-
-/// The type of a large product's factors.
+/// That of the current precision.
 pub fn product_type() -> DType {
     CURRENT.get()
 }

@@ -35,10 +35,12 @@ fn vector_size(width: usize) -> usize {
     if width.is_multiple_of(4) { 4 } else { 1 }
 }
 
-/// The same for a matrix's rows. Only CUDA has bf16, and it reads best in 16 bytes.
+/// The same for a matrix's rows. CUDA reads best in 16 bytes, and WGSL has no vector of 8.
 fn vector_size_of<R: CubeRuntime>(matrix: &CubeTensor<R>) -> usize {
     let width = dims(matrix)[1];
-    if matrix.dtype == DType::BF16 && width.is_multiple_of(8) { 8 } else { vector_size(width) }
+    let has_eight =
+        matrix.dtype.size() == 2 && matrix.client.properties().hardware.max_vector_size >= 8;
+    if has_eight && width.is_multiple_of(8) { 8 } else { vector_size(width) }
 }
 
 /// Copies a table of indices to the device of `like`.

@@ -1,4 +1,4 @@
-//! Attention's two products on NVIDIA's tensor cores, in TF32, which holds bf16 exactly.
+//! Attention's two products on NVIDIA's tensor cores, in TF32, which holds bf16 and f16 exactly.
 //!
 //! A plane multiplies 16 × 8 by 8 × 8. Its lane `4g + t` holds rows `g` and `g + 8` of the left
 //! factor at columns `t` and `t + 4`, column `g` of the right one at those rows, and rows `g` and

@@ -1,0 +1,125 @@
+//! The cases of a decoder's kernels.
+
+use burn::tensor::backend::AutodiffBackend;
+use burn::tensor::{DType, bf16};
+use burn_flex::Flex;
+use fused_ops::Target;
+
+use super::{Comparison, Input, by_kernel, compare, numbers};
+use crate::kernels::{
+    Adapted, Attention, Constant, LogLikelihood, Prepared, Residual, RmsNorm, Rotary, Step, SwiGlu,
+    target, with_gradient_checkpointing,
+};
+use crate::layers::starts;
+
+/// A prefix of 40 tokens with three replies, one of 2 with one, and 8 rows of filler.
+fn shared_prefixes(heads: usize, factors: DType) -> Attention {
+    let runs = [(40, 109), (1, 41), (35, 76), (33, 109), (2, 114), (3, 114)];
+    let ends = runs.into_iter().flat_map(|(tokens, end)| vec![end; tokens]).collect();
+    Attention { lengths: vec![109, 5], heads, ends: Some(ends), mask: None, factors }
+}
+
+fn constant(shape: [usize; 2], scale: f32) -> Constant {
+    Constant::new((numbers::<Flex>(shape, 7) * scale).into_data().convert::<bf16>())
+}
+
+fn adapted(inputs: usize, parts: &[usize], factors: DType) -> Adapted {
+    let parts_from = starts(parts).into_iter().zip(parts);
+    Adapted {
+        weight: constant([parts.iter().sum(), inputs], (inputs as f32).sqrt().recip()),
+        parts: parts_from.map(|(start, width)| start..start + width).collect(),
+        scale: 0.7,
+        factors,
+        is_training: false,
+        exact_rows: vec![0],
+        is_replayed: false,
+        prepared: Prepared::default(),
+    }
+}
+
+/// Of rank 3.
+fn adapter(inputs: usize, parts: &[usize]) -> [Input; 2] {
+    let down = Input::weight([3 * parts.len(), inputs], (inputs as f32).sqrt().recip());
+    [down, Input::weight([3, parts.iter().sum()], 0.3)]
+}
+
+fn rotary(rows: usize, heads: usize, group: usize, width: usize) -> Rotary {
+    Rotary { angles: constant([rows, width], 0.4), heads, group }
+}
+
+fn norm(width: usize) -> RmsNorm {
+    RmsNorm { gain: constant([1, width], 1.0), epsilon: 0.01 }
+}
+
+/// The CPU multiplies by frozen weights in 16-bit integers.
+fn allow_fixed_point<B: AutodiffBackend>(comparison: &mut Comparison) {
+    if target::<B>() == Some(Target::Cpu) {
+        comparison.allowed = 5e-4;
+    }
+}
+
+pub fn causal_attention<B: AutodiffBackend>(comparison: &mut Comparison, dtype: DType) {
+    for (heads, width, scale) in [(3, 12, 3.0), (2, 64, 2.0), (2, 128, 2.0)] {
+        let input = Input::state([122, 3 * width], scale);
+        compare::<B, _>(comparison, dtype, &[input], |factors| shared_prefixes(heads, factors));
+    }
+}
+
+pub fn steps<B: AutodiffBackend>(comparison: &mut Comparison, dtype: DType) {
+    for (rows, heads, group, width) in [(3, 2, 1, 6), (130, 9, 3, 64)] {
+        let all = heads * width;
+        compare::<B, _>(comparison, dtype, &[Input::state([rows, all], 1.0)], |_| norm(all));
+        compare::<B, _>(comparison, dtype, &[Input::state([rows, 2 * all], 4.0)], |_| SwiGlu);
+        let projected = Input::state([rows, all + 2 * all / group], 1.0);
+        compare::<B, _>(comparison, dtype, &[projected], |_| rotary(rows, heads, group, width));
+    }
+}
+
+pub fn adapted_layers<B: AutodiffBackend>(comparison: &mut Comparison, dtype: DType) {
+    allow_fixed_point::<B>(comparison);
+    for (rows, inputs, parts) in [(1, 5, &[7][..]), (2048, 9, &[4, 6]), (20, 576, &[576, 192, 192])]
+    {
+        let [down, up] = adapter(inputs, parts);
+        for is_training in [false, true] {
+            let layer = |factors| Adapted { is_training, ..adapted(inputs, parts, factors) };
+            compare::<B, _>(
+                comparison,
+                dtype,
+                &[Input::state([rows, inputs], 1.0), down, up],
+                layer,
+            );
+        }
+    }
+    for (rows, width, tokens) in [(1, 5, 7), (9, 32, 4928)] {
+        let head = |factors| LogLikelihood {
+            weight: constant([tokens, width], 0.3),
+            targets: (0..rows).map(|row| ((row * 1231 + 6) % tokens) as u32).collect(),
+            factors,
+            is_training: true,
+        };
+        compare::<B, _>(comparison, dtype, &[Input::weight([rows, width], 1.0)], head);
+    }
+}
+
+/// Gradient checkpointing must also change no bit of it.
+pub fn block<B: AutodiffBackend>(comparison: &mut Comparison, dtype: DType) {
+    allow_fixed_point::<B>(comparison);
+    let states = [Input::state([122, 8], 1.0)];
+    let inputs = [&states[..], &adapter(8, &[16, 8, 8]), &adapter(16, &[8])].concat();
+    let block = |factors| {
+        Residual::new(vec![
+            Step::Norm(norm(8)),
+            Step::Linear(adapted(8, &[16, 8, 8], factors)),
+            Step::Rotate(rotary(122, 2, 2, 8)),
+            Step::Attend(shared_prefixes(2, factors)),
+            Step::Linear(adapted(16, &[8], factors)),
+        ])
+    };
+    compare::<B, _>(comparison, dtype, &inputs, block);
+    let [replayed, kept] = [true, false].map(|is_on| {
+        with_gradient_checkpointing(is_on, || by_kernel::<B, _>(dtype, &inputs, block(dtype)))
+    });
+    let allowed = std::mem::replace(&mut comparison.allowed, 0.0);
+    comparison.add(&replayed, &kept, "gradient checkpointing");
+    comparison.allowed = allowed;
+}
