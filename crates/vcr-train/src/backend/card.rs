@@ -5,13 +5,13 @@
 use std::any::Any;
 
 use burn::prelude::Backend;
-use burn::tensor::DType;
 #[cfg(any(feature = "wgpu", feature = "cuda"))]
 use cubecl::Runtime;
 #[cfg(feature = "cuda")]
 use cubecl::cuda::CudaRuntime;
 #[cfg(feature = "wgpu")]
 use cubecl::wgpu::WgpuRuntime;
+use vcr_models::Precision;
 
 /// Bytes of a GPU's memory.
 #[derive(Clone, Copy, Debug)]
@@ -37,23 +37,30 @@ pub fn memory(device: &dyn Any) -> Option<Memory> {
     if let Some(device) = device.downcast_ref() {
         // WGPU does not tell a card's size. Most allow buffers of 2 GiB and have 8 GiB or more.
         let client = WgpuRuntime::client(device);
-        let (in_use, size) = (
-            client.memory_usage().ok()?.bytes_in_use,
-            4 * client.properties().memory.max_page_size.min(2 << 30),
-        );
+        let in_use = client.memory_usage().ok()?.bytes_in_use;
+        let mut size = 4 * client.properties().memory.max_page_size.min(2 << 30);
+        // A Mac's GPU shares the host's memory, and can give zeros without an error when it is full.
+        if let Some(host) = crate::process::memory_limit().filter(|_| cfg!(target_os = "macos")) {
+            size = size.min(host / 2);
+        }
         return Some(Memory { in_use, available: size.saturating_sub(in_use) });
     }
     None
 }
 
-/// Whether a device computes in bf16. CubeCL claims that for every CUDA card.
-pub fn has_bf16<B: Backend>(device: &B::Device) -> bool {
+/// Whether `device` can train in `precision`.
+pub fn trains_in<B: Backend>(precision: Precision, device: &B::Device) -> bool {
     #[cfg(feature = "cuda")]
     if let Some(device) = (device as &dyn Any).downcast_ref() {
-        // Both came with Ampere.
-        return CudaRuntime::client(device).features().copy_async;
+        // CubeCL claims bf16 for every card. It came with Ampere, as these copies did.
+        return precision != Precision::Bf16 || CudaRuntime::client(device).features().copy_async;
     }
-    B::supports_dtype(device, DType::BF16)
+    // Loss scaling needs an overflow to give infinity, which WGSL does not promise.
+    #[cfg(feature = "wgpu")]
+    if precision == Precision::F16 && (device as &dyn Any).is::<cubecl::wgpu::WgpuDevice>() {
+        return false;
+    }
+    B::supports_dtype(device, precision.dtype())
 }
 
 pub fn is_cuda(device: &dyn Any) -> bool {

@@ -17,6 +17,8 @@ use super::is_cpu;
 #[derive(Clone, Debug, PartialEq)]
 pub enum Fault {
     OutOfMemory,
+    /// Within a copy through NCCL. Its other half is still waiting, so nothing may be tried again.
+    Nccl(String),
     Other(String),
 }
 
@@ -76,6 +78,18 @@ pub fn catching<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
         (Some(fault), _) => Err(fault.into()),
         (None, Err(panic)) => std::panic::resume_unwind(panic),
     }
+}
+
+/// Runs a copy through NCCL, within a call of [`checked`]. Any failure of it is final.
+pub fn through_nccl<T>(copy: impl FnOnce() -> Result<T>) -> Result<T> {
+    catching(copy).map_err(|error| {
+        let cause = match error.downcast_ref() {
+            Some(Fault::OutOfMemory) => "out of memory".into(),
+            Some(Fault::Nccl(cause) | Fault::Other(cause)) => cause.clone(),
+            None => gist(&error.to_string()),
+        };
+        watch().fault.insert(Fault::Nccl(cause)).clone().into()
+    })
 }
 
 /// Fails if anything has. Call it after reading from a device, which waits for the device's thread.
@@ -142,6 +156,10 @@ impl std::fmt::Display for Fault {
         match self {
             Self::OutOfMemory => f.write_str(
                 "the GPU is out of memory, and nothing has been saved since; free some, or use a larger card or a smaller model",
+            ),
+            Self::Nccl(cause) => write!(
+                f,
+                "a copy between GPUs through NCCL has failed ({cause}), and nothing has been saved since; --set train.nccl=false sends it through the host",
             ),
             Self::Other(cause) => write!(
                 f,

@@ -7,14 +7,19 @@ pub(crate) mod faults;
 #[cfg(feature = "cuda")]
 mod nvidia;
 mod probe;
+#[cfg(feature = "cuda")]
+mod toolkit;
 #[cfg(any(feature = "wgpu", feature = "cuda"))]
 mod tuning;
 
 use std::any::TypeId;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Error, Result, ensure};
 use burn::backend::Autodiff;
 use burn::tensor::backend::{AutodiffBackend, Backend, Device, DeviceId};
+#[cfg(feature = "cuda")]
+#[doc(hidden)]
+pub use cache::ahead::compile_ahead;
 use vcr_models::Precision;
 #[cfg(any(feature = "wgpu", feature = "cuda"))]
 pub(crate) use {
@@ -69,16 +74,31 @@ pub(crate) fn check_device<B: Backend>(precision: Precision, device: &B::Device)
             "this backend runs none of the layers' kernels, which is far slower; under Burn's `Fusion`, turn on the `fusion` feature of vcr-train"
         );
     }
-    if precision == Precision::Bf16 {
-        ensure!(
-            card::has_bf16::<B>(device),
-            "this device has no bf16; use --precision f32, or the cuda backend on an Ampere GPU or later"
-        );
-        if is_cpu::<B>() {
-            note!("note: the CPU emulates bf16, which is slower than f32");
+    let (name, needs) = match precision {
+        Precision::Bf16 => {
+            ("bf16", "--precision f16 or f32, or the cuda backend on an Ampere GPU or later")
         }
+        Precision::F16 => ("f16", "--precision f32, or the cuda backend"),
+        _ => return Ok(()),
+    };
+    ensure!(
+        card::trains_in::<B>(precision, device),
+        "this device has no {name} for training; use {needs}"
+    );
+    if is_cpu::<B>() {
+        note!("note: the CPU emulates {name}, which is slower than f32");
     }
     Ok(())
+}
+
+/// If `error` is for want of a CUDA that has been found elsewhere, runs this program again with it.
+#[doc(hidden)]
+#[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+pub fn restart_if_cuda_was_found(error: &Error) {
+    #[cfg(feature = "cuda")]
+    if let Some(probe::Unusable { remedy: Some(remedy), .. }) = error.downcast_ref() {
+        remedy.restart();
+    }
 }
 
 /// Work that can run on any backend.
@@ -94,12 +114,12 @@ pub trait Job {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 #[non_exhaustive]
 pub enum BackendChoice {
-    /// CUDA, else a hardware GPU through WGPU, else the CPU.
+    /// CUDA if there is an NVIDIA card, else a hardware GPU through WGPU, else the CPU.
     #[default]
     Auto,
     /// The processor.
     Cpu,
-    /// Vulkan, Metal or DirectX; needs the `wgpu` feature.
+    /// Vulkan, or Metal on macOS; needs the `wgpu` feature.
     Wgpu,
     /// An NVIDIA GPU; needs the `cuda` feature.
     Cuda,
@@ -116,6 +136,12 @@ impl BackendChoice {
     pub fn resolve(self) -> Result<(Self, String)> {
         let picked = self.pick(&[])?;
         Ok((picked.choice, picked.description()))
+    }
+
+    /// Whether it comes to a GPU that is no software device.
+    #[doc(hidden)]
+    pub fn is_hardware(self) -> Result<bool> {
+        Ok(self.pick(&[])?.gpu.is_some_and(|gpu| !gpu.is_software))
     }
 
     /// For work on the discrete GPUs `numbers`, or else on the default device.
@@ -141,10 +167,13 @@ impl BackendChoice {
                         gpu.description
                     )
                 }
-                Ok(gpu) => return Ok(Picked { choice, gpu: Some(gpu.description), ..picked }),
-                Err(reason) if self == Self::Auto => reason,
-                Err(reason) => {
-                    return Err(anyhow!("the {name} backend is not available: {reason}"));
+                Ok(gpu) => return Ok(Picked { choice, gpu: Some(gpu), ..picked }),
+                Err(unusable) if self == Self::Auto && !unusable.has_card => unusable.to_string(),
+                Err(unusable) => {
+                    let other =
+                        if self == Self::Auto { " (--backend cpu does without it)" } else { "" };
+                    let failure = format!("the {name} backend is not available{other}");
+                    return Err(Error::new(unusable).context(failure));
                 }
             };
             picked.notes.push(format!("passing over the {name} backend: {reason}"));
@@ -156,7 +185,7 @@ impl BackendChoice {
 /// What a [`BackendChoice`] has come to.
 pub(crate) struct Picked {
     pub choice: BackendChoice,
-    gpu: Option<String>,
+    gpu: Option<probe::Gpu>,
     number: Option<u16>,
     /// Why other backends were not taken.
     notes: Vec<String>,
@@ -164,9 +193,10 @@ pub(crate) struct Picked {
 
 impl Picked {
     fn description(&self) -> String {
-        self.gpu
-            .clone()
-            .unwrap_or_else(|| format!("CPU, threads: {}", rayon::current_num_threads()))
+        match &self.gpu {
+            Some(gpu) => gpu.description.clone(),
+            None => format!("CPU, threads: {}", rayon::current_num_threads()),
+        }
     }
 
     pub fn run<J: Job>(self, job: J) -> Result<J::Output> {

@@ -1,4 +1,4 @@
-//! Progress while CubeCL tunes, which it tells only its log.
+//! Progress while CubeCL tunes, and any kernel that tuning finds wrong. Both come as log records.
 
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -20,12 +20,19 @@ pub fn show_progress() {
 
 impl Log for Counter {
     fn enabled(&self, metadata: &Metadata) -> bool {
-        metadata.level() == Level::Info && metadata.target() == "cubecl_runtime::tune::tuner"
+        match metadata.level() {
+            Level::Info => metadata.target() == "cubecl_runtime::tune::tuner",
+            Level::Warn => metadata.target().starts_with("vcr_models"),
+            _ => false,
+        }
     }
 
     fn log(&self, record: &Record) {
         if !self.enabled(record.metadata()) {
             return;
+        }
+        if record.level() == Level::Warn {
+            return warning!("{}", record.args());
         }
         let Ok(mut state) = self.0.lock() else { return };
         state.0 += 1;

@@ -175,7 +175,7 @@ pub struct Train {
     #[arg(long, value_name = "N")]
     seed: Option<u32>,
     /// The numbers that matrices are multiplied in; the weights stay f32
-    #[arg(long, value_parser = ["f32", "bf16"])]
+    #[arg(long, value_parser = ["f32", "bf16", "f16"])]
     precision: Option<String>,
     /// Share each update between these GPUs, such as 0,1
     #[arg(long, value_name = "N,…", value_delimiter = ',')]

@@ -71,6 +71,9 @@ pub fn main() -> ExitCode {
     };
     #[cfg(any(feature = "wgpu", feature = "cuda"))]
     crate::backend::close_cache();
+    if let Err(error) = &outcome {
+        crate::backend::restart_if_cuda_was_found(error);
+    }
     match outcome.and_then(|output| print(output, json)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

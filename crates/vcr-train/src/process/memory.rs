@@ -25,7 +25,7 @@ pub fn keep_freed_memory_per_thread() {
 
 /// The bytes that this process can have: the least of the machine's memory, `ulimit -v` and any
 /// control group's limit, which is how Slurm and Docker set theirs.
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", target_os = "macos"))]
 pub fn memory_limit() -> Option<u64> {
     use std::fs::read_to_string;
 
@@ -43,7 +43,7 @@ pub fn memory_limit() -> Option<u64> {
     of_groups.chain([address_space.rlim_cur, u64::try_from(pages * page_size).ok()?]).min()
 }
 
-#[cfg(not(target_os = "linux"))]
+#[cfg(not(any(target_os = "linux", target_os = "macos")))]
 pub fn memory_limit() -> Option<u64> {
     None
 }

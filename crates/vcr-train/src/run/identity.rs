@@ -10,7 +10,9 @@ use super::{CONFIG, Run};
 use crate::Settings;
 
 /// Settings of how a run fits its machine.
-pub const MACHINE_KEYS: [&str; 7] = [
+pub const MACHINE_KEYS: [&str; 9] = [
+    "train.loss_scale",
+    "train.nccl",
     "train.gradient_checkpointing",
     "train.checkpoint_steps",
     "train.checkpoint_minutes",

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{Identity, MeanLosses, Metrics};
+use super::{Identity, LossScale, MeanLosses, Metrics};
 use crate::settings::{ScheduleKind, ScheduleSettings};
 use crate::{Scores, Settings};
 
@@ -21,6 +21,9 @@ pub struct Saved {
     pub updates: BTreeMap<String, usize>,
     #[serde(default)]
     pub identity: Option<Identity>,
+    /// Only in f16.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub loss_scale: Option<LossScale>,
 }
 
 /// What changes from step to step.
@@ -38,6 +41,8 @@ pub struct StepOutcome {
     pub terms: [f64; MeanLosses::TERMS],
     /// If it is not finite, the step has changed nothing.
     pub gradient_norm: f64,
+    /// Only in f16.
+    pub loss_scale: Option<f64>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -47,7 +47,8 @@ impl Curves {
             ("learning_rate", used.learning_rate),
             ("lambda", used.lambda),
         ];
-        self.add(step, "train", values);
+        let loss_scale = outcome.loss_scale.map(|scale| ("loss_scale", scale));
+        self.add(step, "train", values.into_iter().chain(loss_scale));
     }
 
     pub fn add_validation(&mut self, step: usize, val: &Scores) {
@@ -200,7 +201,8 @@ mod tests {
     fn take_steps(folder: &Path, saved_step: i64, is_validated: bool, last: usize) -> Curves {
         let mut curves =
             Curves { saved_step, is_validated, ..Curves::new(folder, &State::default()) };
-        let outcome = StepOutcome { terms: Default::default(), gradient_norm: 1.0 };
+        let outcome =
+            StepOutcome { terms: Default::default(), gradient_norm: 1.0, loss_scale: None };
         for step in saved_step as usize + 1..=last {
             curves.add_step(step, Hyperparameters::default(), outcome);
         }

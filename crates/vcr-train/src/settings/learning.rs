@@ -98,6 +98,10 @@ section! {
         gradient_checkpointing: Checkpointing = Checkpointing::Auto,
         /// The numbers that training multiplies matrices in.
         precision: Precision = Precision::F32,
+        /// In f16, what the loss is first multiplied by. Training then adapts it.
+        loss_scale: f64 = 65_536.0,
+        /// Whether several NVIDIA GPUs use NCCL where it is installed.
+        nccl: bool = true,
         /// One network for both tasks, or one each.
         share_networks: bool = true,
         /// Stops after this many epochs without a better validation score; 0 never stops early.

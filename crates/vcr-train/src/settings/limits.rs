@@ -59,6 +59,7 @@ impl Settings {
             ("align.margin", from_zero(align.margin)),
             ("align.alpha", positive(align.alpha)),
             ("train.batch", count(train.batch)),
+            ("train.loss_scale", positive(train.loss_scale)),
             ("train.checkpoint_minutes", from_zero(train.checkpoint_minutes)),
             ("adversarial.steps", (adversarial.steps <= 100, "must be from 0 to 100")),
             ("adversarial.step_size", from_zero(adversarial.step_size)),

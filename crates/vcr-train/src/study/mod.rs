@@ -258,6 +258,8 @@ impl Findings {
                 Ok(()) => self.trained += 1,
                 Err(error) if error.is::<Interrupted>() => return Err(error),
                 Err(error) => {
+                    crate::training::recover::<B>(device)
+                        .with_context(|| format!("{} failed", job.folder.display()))?;
                     note!("this run failed, and the study goes on: {error:#}");
                     self.failed.push((job.folder.clone(), format!("{error:#}")));
                 }

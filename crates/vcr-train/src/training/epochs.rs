@@ -50,6 +50,7 @@ pub fn restore<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>>(
             let device = trainer.device().clone();
             trainer.optimizer.restore(&mut tensors, saved.updates, &device)?;
             trainer.networks.load(tensors)?;
+            trainer.loss_scale = trainer.loss_scale.map(|first| saved.loss_scale.unwrap_or(first));
             Ok((saved.run, saved.identity))
         })?;
     if let Some(identity) = identity {
@@ -101,7 +102,6 @@ where
         if !self.state.is_finished(settings) {
             memory::fit_micro_batches(&mut self.trainer, train, settings)?;
             memory::try_largest_micro_batch(&mut self.trainer, train, settings)?;
-            crate::backend::save_cache();
         }
         let _deferral = Deferral::begin();
         let (choices, mut diagnosis) =
@@ -190,6 +190,12 @@ where
                     }
                     outcome => outcome?,
                 };
+                if outcome.loss_scale.is_some() && !outcome.terms[0].is_finite() {
+                    warning!(
+                        "step {} is skipped, since its states do not fit f16; if that recurs, resume with --precision bf16 or f32",
+                        self.state.step + 1
+                    );
+                }
                 self.state.count_step(used, outcome, size(groups))?;
                 let (step, loss, gradient_norm) =
                     (self.state.step, outcome.terms[0], outcome.gradient_norm);
@@ -249,7 +255,8 @@ where
         let state = json!(Saved {
             updates,
             run: self.state.clone(),
-            identity: Some(self.identity.clone())
+            identity: Some(self.identity.clone()),
+            loss_scale: self.trainer.loss_scale,
         });
         Checkpoint { tensors, state }.write(&self.run.latest()).context(UNSAVED)?;
         crate::backend::save_cache();

@@ -238,6 +238,13 @@ impl<B: AutodiffBackend> Training<B> {
     }
 }
 
+/// Frees what a failed run has left on `device`, and forgets its fault. Fails if the device has.
+pub(crate) fn recover<B: AutodiffBackend>(device: &B::Device) -> Result<()> {
+    checked::<B, _>(device, || {
+        replicas::Replicas::<B>::new(std::slice::from_ref(device), false)?.recover()
+    })
+}
+
 /// A separate stream of randomness for each use, so that resuming needs no generator's state.
 fn derived_seed(seed: u64, purpose: &str, index: usize) -> u64 {
     Fingerprint::default().add_number(seed).add(purpose).add_number(index as u64).number()

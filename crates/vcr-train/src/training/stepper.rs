@@ -1,5 +1,6 @@
 //! Training and evaluation one step at a time, for `cargo xtask`. Not a stable API.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Instant;
 
@@ -13,19 +14,14 @@ use vcr_models::{Model, Prediction, masked_softmax};
 
 use super::memory::fit_micro_batches;
 use super::objective::Objective;
+pub use super::optimizer::checks::check as check_optimizer;
 use super::update::Trainer;
 use crate::Settings;
-pub use crate::backend::card::has_bf16;
+pub use crate::backend::card::trains_in;
 use crate::evaluation::inference::Inference;
 use crate::inputs::{DataLoader, prefetch};
 use crate::run::{Checkpoint, Hyperparameters, Networks};
 use crate::settings::{Align, AlignSettings};
-
-/// What a step found.
-pub struct Taken {
-    pub loss: f64,
-    pub gradient_norm: f64,
-}
 
 pub struct Stepper<B: AutodiffBackend> {
     trainer: Trainer<B, Model<B>>,
@@ -63,8 +59,8 @@ impl<B: AutodiffBackend> Stepper<B> {
         self.loader.planner.micro_batches(questions, 1)
     }
 
-    /// Takes a step for each list of micro-batches, and returns the last.
-    pub fn train(&mut self, updates: &[Vec<Vec<usize>>]) -> Result<Taken> {
+    /// Takes a step for each list of micro-batches, and returns the last one's loss.
+    pub fn train(&mut self, updates: &[Vec<Vec<usize>>]) -> Result<f64> {
         let Self { trainer, loader, step } = self;
         let load = |groups: &Vec<_>| loader.host_batches(groups);
         prefetch::<B, _, _, _>(updates, load, |updates| {
@@ -72,9 +68,27 @@ impl<B: AutodiffBackend> Stepper<B> {
             for batches in updates {
                 last = Some(trainer.update(batches?, *step)?);
             }
-            let last = last.context("no update")?;
-            Ok(Taken { loss: last.terms[0], gradient_norm: last.gradient_norm })
+            Ok(last.context("no update")?.terms[0])
         })
+    }
+
+    /// Takes one step, and returns its loss, and its gradient by the parameters' names.
+    pub fn train_with_gradient(
+        &mut self,
+        passes: &[Vec<usize>],
+    ) -> Result<(f64, BTreeMap<String, Vec<f32>>)> {
+        let batches = self.loader.host_batches(passes)?;
+        let (gradients, outcome) = self.trainer.finite_gradients(batches, self.step)?;
+        let gradients = gradients.context("the gradient is not finite")?;
+        let (names, scale) =
+            (self.trainer.networks.names(), outcome.loss_scale.unwrap_or(1.0) as f32);
+        let mut named = BTreeMap::new();
+        for (id, values) in &gradients.0 {
+            let values = values.clone().try_into_data()?;
+            named.insert(names[id].clone(), values.iter::<f32>().map(|own| own / scale).collect());
+        }
+        self.trainer.apply(gradients, outcome, self.step)?;
+        Ok((outcome.terms[0], named))
     }
 
     /// What alignment adds to these passes, forward and backward. Timing whole steps with and

@@ -9,13 +9,13 @@ use vcr_data::batch::Batch;
 use vcr_models::{Backbone, Precision, with_fixed_weights, with_gradient_checkpointing};
 
 use super::objective::Objective;
-use super::optimizer::Optimizer;
+use super::optimizer::{GradientSize, Optimizer};
 use super::parameters::Flat;
 use super::replicas::{Phase, ReplicaGradients, Replicas};
 use super::{adversary, derived_seed};
 use crate::Settings;
 use crate::backend::{Host, faults};
-use crate::run::{Hyperparameters, MeanLosses, Networks, StepOutcome};
+use crate::run::{Hyperparameters, LossScale, MeanLosses, Networks, StepOutcome};
 use crate::settings::{AdversarialSettings, Checkpointing};
 
 pub struct Trainer<B: AutodiffBackend, M> {
@@ -23,6 +23,8 @@ pub struct Trainer<B: AutodiffBackend, M> {
     pub optimizer: Optimizer<B>,
     pub replicas: Replicas<B>,
     pub is_checkpointing: bool,
+    /// Only in f16.
+    pub loss_scale: Option<LossScale>,
     objective: Objective<B>,
     precision: Precision,
     adversarial: AdversarialSettings,
@@ -35,7 +37,7 @@ pub struct MicroBatch<'a, B: AutodiffBackend, M> {
     pub batch: Batch<B>,
     pub precision: Precision,
     pub lambda: f64,
-    /// Its share of the update's questions.
+    /// Its share of the update's questions, times any loss scale.
     pub weight: f64,
 }
 
@@ -51,8 +53,10 @@ impl<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>> Trainer<B, M> {
             optimizer: Optimizer::new(&settings.optimizer, networks.names()),
             networks,
             objective,
-            replicas: Replicas::new(devices)?,
+            replicas: Replicas::new(devices, settings.train.nccl)?,
             is_checkpointing: settings.train.gradient_checkpointing == Checkpointing::Always,
+            loss_scale: (settings.train.precision == Precision::F16)
+                .then(|| LossScale::new(settings.train.loss_scale)),
             precision: settings.train.precision,
             adversarial: settings.adversarial.clone(),
         })
@@ -68,25 +72,63 @@ impl<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>> Trainer<B, M> {
         micro_batches: Vec<Batch<Host>>,
         step: Hyperparameters,
     ) -> Result<StepOutcome> {
-        let statistics = Flat::statistics(&self.networks.list);
-        let (gradients, outcome) = match self.gradients(micro_batches, step) {
-            Ok((gradients, outcome)) if outcome.gradient_norm.is_finite() => (gradients, outcome),
-            failed => {
-                self.undo(&statistics);
-                return failed.map(|(_, outcome)| outcome);
+        let (gradients, outcome) = self.finite_gradients(micro_batches, step)?;
+        if let Some(gradients) = gradients {
+            self.apply(gradients, outcome, step)?;
+        }
+        Ok(outcome)
+    }
+
+    /// Tries again at a lower loss scale while they overflow, so that no question is lost to that.
+    pub fn finite_gradients(
+        &mut self,
+        mut micro_batches: Vec<Batch<Host>>,
+        step: Hyperparameters,
+    ) -> Result<(Option<Flat<B>>, StepOutcome)> {
+        let (statistics, first_scale) = (Flat::statistics(&self.networks.list), self.loss_scale);
+        loop {
+            let lower = self.loss_scale.and_then(LossScale::after_overflow);
+            let batches = match lower {
+                Some(_) => micro_batches.clone(),
+                None => std::mem::take(&mut micro_batches),
+            };
+            let failed = match self.gradients(batches, step) {
+                Ok((gradients, outcome)) if outcome.gradient_norm.is_finite() => {
+                    return Ok((Some(gradients), outcome));
+                }
+                failed => failed.map(|(_, outcome)| outcome),
+            };
+            self.undo(&statistics);
+            // No scale mends a forward pass that has overflowed.
+            if lower.is_none() || !failed.as_ref().is_ok_and(|outcome| outcome.terms[0].is_finite())
+            {
+                self.loss_scale = first_scale;
+                return failed.map(|outcome| (None, outcome));
             }
-        };
+            self.loss_scale = lower;
+        }
+    }
+
+    pub fn apply(
+        &mut self,
+        gradients: Flat<B>,
+        found: StepOutcome,
+        step: Hyperparameters,
+    ) -> Result<()> {
+        let size =
+            GradientSize { norm: found.gradient_norm, scale: found.loss_scale.unwrap_or(1.0) };
         let applied = faults::checked::<B, _>(&self.device().clone(), || {
             let networks = std::mem::take(&mut self.networks.list);
-            self.networks.list =
-                self.optimizer.step(networks, gradients, outcome.gradient_norm, step.learning_rate);
-            Ok(outcome)
+            self.networks.list = self.optimizer.step(networks, gradients, size, step.learning_rate);
+            Ok(())
         });
+        self.loss_scale = self.loss_scale.map(LossScale::after_good_step);
         // No longer a fault, which the caller would answer by trying again.
         applied.map_err(|error| anyhow!("cannot update the weights: {error}"))
     }
 
-    /// The gradient of the mean loss over all questions. This takes all the memory of an update.
+    /// The gradient of the mean loss over all questions, times any loss scale. This takes all the
+    /// memory of an update.
     fn gradients(
         &mut self,
         micro_batches: Vec<Batch<Host>>,
@@ -100,7 +142,10 @@ impl<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>> Trainer<B, M> {
             precision,
             adversarial,
             is_checkpointing,
+            loss_scale,
         } = self;
+        let loss_scale = loss_scale.map(|own| own.scale);
+        let scale = loss_scale.unwrap_or(1.0);
         let (objective, precision, adversarial) = (&*objective, *precision, &*adversarial);
         let size = |batch: &Batch<Host>| batch.answers.dims()[0] as f64;
         let questions: f64 = micro_batches.iter().map(size).sum();
@@ -124,7 +169,7 @@ impl<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>> Trainer<B, M> {
                     batch,
                     precision,
                     lambda: step.lambda,
-                    weight,
+                    weight: weight * scale,
                 };
                 let terms = if adversarial.steps == 0 {
                     forward_and_backward(&micro_batch, &mut add)?
@@ -149,17 +194,16 @@ impl<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>> Trainer<B, M> {
             let norm = optimizer.prepare(&gradients).squeeze_dim(0);
             let values: Vec<f64> =
                 Tensor::cat(vec![norm, terms], 0).try_into_data()?.iter().collect();
-            Ok((
-                gradients,
-                StepOutcome { gradient_norm: values[0], terms: values[1..].try_into()? },
-            ))
+            let (gradient_norm, terms) = (values[0] / scale, values[1..].try_into()?);
+            Ok((gradients, StepOutcome { gradient_norm, terms, loss_scale }))
         })
     }
 
-    /// Takes the memory of an update, and changes nothing.
+    /// Takes the memory of an update with this micro-batch on each device, and changes nothing.
     pub fn dry_run(&mut self, micro_batch: Batch<Host>, step: Hyperparameters) -> Result<()> {
         let statistics = Flat::statistics(&self.networks.list);
-        let outcome = self.gradients(vec![micro_batch], step).map(drop);
+        let micro_batches = vec![micro_batch; self.replicas.devices.len()];
+        let outcome = self.gradients(micro_batches, step).map(drop);
         self.undo(&statistics);
         outcome
     }

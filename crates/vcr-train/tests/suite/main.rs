@@ -18,6 +18,7 @@ mod own_inputs;
 mod page;
 mod photographs;
 mod plain;
+mod precision;
 mod pretrained;
 #[cfg(unix)]
 mod processes;

@@ -48,7 +48,7 @@ fn two_replicas_make_tab_vcrs_update_from_the_same_micro_batches() {
 }
 
 /// The distance between two runs' weights, apart from any running statistics.
-fn distance(sandbox: &Sandbox, run: &str, other: &str) -> f32 {
+pub fn distance(sandbox: &Sandbox, run: &str, other: &str) -> f32 {
     let [ours, theirs] =
         [run, other].map(|run| sandbox.weights(&format!("{run}/best.safetensors")));
     let learnt = ours.iter().filter(|(name, _)| !name.contains("running"));
@@ -79,24 +79,6 @@ fn a_failed_replica_ends_the_run() {
             .run();
     let message = outcome.err().unwrap().to_string();
     assert!(message.starts_with("replica") && message.contains("failed"), "{message}");
-}
-
-#[test]
-fn bf16_keeps_f32_weights_and_follows_f32_closely() {
-    for preset in PRESETS {
-        let sandbox = Sandbox::new();
-        // At random weights, the gradient is a small difference between similar candidates, and
-        // mostly shows which ReLUs rounding has flipped. So the step is from trained ones.
-        sandbox.train("trained", &format!("--preset {preset} --epochs 12"));
-        let options =
-            format!("--init trained/latest.safetensors {PLAIN_STEPS} --set train.batch=24");
-        sandbox.train("f32", &options);
-        sandbox.train("bf16", &format!("{options} --precision bf16"));
-        sandbox.train("start", &format!("{options} --epochs 0"));
-        let share = distance(&sandbox, "f32", "bf16") / distance(&sandbox, "f32", "start");
-        println!("{preset}: bf16 is off by {share:.3} of a step");
-        assert!((1e-4..0.15).contains(&share), "{preset}: {share}");
-    }
 }
 
 #[test]

@@ -7,6 +7,7 @@ use burn_cubecl::{CubeRuntime, tensor::CubeTensor};
 use fused_ops::math::sum_pairs;
 use fused_ops::{Kernel, Layout, Matrix, Operation, Outputs, Target, in_parallel};
 
+use super::GradientSize;
 use crate::settings::{OptimizerKind, OptimizerSettings};
 
 /// Values per task on the CPU. It is fixed, so that sums do not depend on the number of threads.
@@ -55,14 +56,14 @@ impl Operation for Norm {
 /// One step of Adam, AdamW or SGD.
 ///
 /// ```text
-/// g = gradient × min(1, clip_norm / norm) + decay × x
+/// g = gradient / loss scale × min(1, clip_norm / norm) + decay × x
 /// m = β₁ m + (1 − β₁) g      v = β₂ v + (1 − β₂) g²      x = keep × x − rate × m / (√v + ε)
 /// m = β₁ m + g                                           x = x − rate × m              for SGD
 /// ```
 #[derive(Clone, Copy)]
 pub struct Update {
     pub is_adam: bool,
-    /// What clipping multiplies the gradient by.
+    /// Clips the gradient, and undoes any loss scale.
     pub scale: f32,
     pub decay: f32,
     pub keep: f32,
@@ -78,7 +79,7 @@ impl Update {
     pub fn new(
         settings: &OptimizerSettings,
         rate: f64,
-        norm: f64,
+        size: GradientSize,
         time: usize,
         is_matrix: bool,
     ) -> Self {
@@ -92,9 +93,10 @@ impl Update {
         };
         let [first, second] = [beta1, beta2].map(|beta| 1.0 - beta.powi(time as i32));
         let limit = clip_norm as f32;
+        let clipping = if limit > 0.0 { limit.max(size.norm as f32).recip() * limit } else { 1.0 };
         Self {
             is_adam,
-            scale: if limit > 0.0 { limit.max(norm as f32).recip() * limit } else { 1.0 },
+            scale: clipping / size.scale as f32,
             decay: decay as f32,
             keep: keep as f32,
             beta1,
@@ -189,52 +191,11 @@ mod tests {
     use burn::tensor::Tolerance;
     use burn_flex::Flex;
 
+    use super::super::checks::{self, RATE, row, stepped};
     use super::*;
 
-    const RATE: f64 = 0.1;
-
-    fn row<B: Backend>(length: usize, salt: usize) -> Tensor<B, 2> {
-        let values: Vec<_> =
-            (0..length).map(|at| ((at * at + salt) as f64 * 0.7).sin() as f32).collect();
-        Tensor::from_data(TensorData::new(values, [1, length]), &Default::default())
-    }
-
-    /// The values and moments after two steps, and then the norms.
-    fn stepped<B: Backend>(settings: &OptimizerSettings, length: usize) -> Vec<TensorData> {
-        let values = row::<B>(length, 0);
-        let (mut state, mut norms) =
-            ([values.clone(), values.zeros_like(), values.zeros_like()], Vec::new());
-        for time in 1..=2 {
-            let gradient = row(length, time);
-            let norm = norm::<B>(vec![gradient.clone(), row(5, 9)]);
-            let update = Update::new(settings, RATE, norm.clone().into_scalar().elem(), time, true);
-            state = update.apply(state, gradient);
-            norms.push(norm);
-        }
-        assert_eq!(
-            values.into_data(),
-            row::<B>(length, 0).into_data(),
-            "a shared input was overwritten"
-        );
-        state.into_iter().chain(norms).map(Tensor::into_data).collect()
-    }
-
     fn equals_the_plain_form<B: Backend>() {
-        for kind in [OptimizerKind::Adam, OptimizerKind::AdamW, OptimizerKind::Sgd] {
-            for (length, clip_norm) in [(7, 0.0), (768 * 768, 1.0)] {
-                let settings = OptimizerSettings {
-                    kind,
-                    clip_norm,
-                    weight_decay: 0.1,
-                    epsilon: 1e-2,
-                    ..Default::default()
-                };
-                let expected = fused_ops::plain(|| stepped::<Flex>(&settings, length));
-                for (found, expected) in stepped::<B>(&settings, length).iter().zip(&expected) {
-                    found.assert_approx_eq::<f32>(expected, Tolerance::rel_abs(1e-4, 1e-6));
-                }
-            }
-        }
+        checks::check::<B>().run().assert_passed("the optimiser");
     }
 
     #[test]

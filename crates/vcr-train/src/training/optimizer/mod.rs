@@ -1,5 +1,6 @@
 //! The optimiser, with global-norm clipping and a state that can be stored by name.
 
+pub mod checks;
 #[cfg(feature = "gpu")]
 mod gpu;
 mod kernels;
@@ -22,6 +23,15 @@ const MOMENTS: [&str; 2] = ["optimizer.moment_1.", "optimizer.moment_2."];
 struct Moments<B: Backend> {
     updates: usize,
     rows: [Tensor<B, 2>; 2],
+}
+
+/// Of all gradients together.
+#[derive(Clone, Copy)]
+pub struct GradientSize {
+    /// Without the scale.
+    pub norm: f64,
+    /// What the loss has been multiplied by.
+    pub scale: f64,
 }
 
 pub struct Optimizer<B: AutodiffBackend> {
@@ -54,12 +64,18 @@ impl<B: AutodiffBackend> Optimizer<B> {
         self.moments.retain(|_, moments| moments.updates > 0);
     }
 
-    /// Updates `module`, after [`prepare`](Self::prepare) has given the gradients' `norm`.
-    pub fn step<M: Module<B>>(&mut self, module: M, gradients: Flat<B>, norm: f64, rate: f64) -> M {
+    /// Updates `module`, after [`prepare`](Self::prepare) has given the gradients' norm.
+    pub fn step<M: Module<B>>(
+        &mut self,
+        module: M,
+        gradients: Flat<B>,
+        size: GradientSize,
+        rate: f64,
+    ) -> M {
         module.map(&mut Step {
             optimizer: self,
             gradients: gradients.0.into_iter().collect(),
-            norm,
+            size,
             rate,
         })
     }
@@ -99,7 +115,7 @@ impl<B: AutodiffBackend> Optimizer<B> {
 struct Step<'a, B: AutodiffBackend> {
     optimizer: &'a mut Optimizer<B>,
     gradients: HashMap<ParamId, Tensor<B::InnerBackend, 2>>,
-    norm: f64,
+    size: GradientSize,
     rate: f64,
 }
 
@@ -111,7 +127,7 @@ impl<B: AutodiffBackend> ModuleMapper<B> for Step<'_, B> {
         let Moments { updates, rows: [first, second] } =
             moments.remove(&names[&id]).expect("`prepare` has seen this gradient");
         let (shape, update) =
-            (values.shape(), Update::new(settings, self.rate, self.norm, updates + 1, D > 1));
+            (values.shape(), Update::new(settings, self.rate, self.size, updates + 1, D > 1));
         let [values, first, second] =
             update.apply([flatten(values.inner()), first, second], gradient);
         moments.insert(names[&id].clone(), Moments { updates: updates + 1, rows: [first, second] });
@@ -147,7 +163,8 @@ mod tests {
             [(layer.weight.id, "weight".into()), (bias.id, "bias".into())].into(),
         );
         let norm: f32 = optimizer.prepare(&gradients).into_scalar();
-        let layer = optimizer.step(layer, gradients, norm.into(), 0.1);
+        let layer =
+            optimizer.step(layer, gradients, GradientSize { norm: norm.into(), scale: 1.0 }, 0.1);
         let mut moments = Tensors::new();
         optimizer.store(&mut moments);
         ([layer.weight.val().into_scalar(), layer.bias.unwrap().val().into_scalar()], norm, moments)

@@ -4,7 +4,7 @@ use anyhow::Result;
 use burn::prelude::*;
 use burn::tensor::backend::AutodiffBackend;
 
-use crate::backend::{card, is_cpu};
+use crate::backend::{card, faults, is_cpu};
 use crate::training::parameters::Flat;
 
 /// Small tensors travel together, up to this many values, since every copy waits for both devices.
@@ -21,15 +21,15 @@ pub enum Link {
 
 impl Link {
     /// Says which one a GPU gets.
-    pub fn between<B: Backend>(devices: &[B::Device]) -> Self {
-        let (count, is_cuda) = (devices.len(), card::is_cuda(&devices[0]));
+    pub fn between<B: Backend>(devices: &[B::Device], may_use_nccl: bool) -> Self {
+        let (count, wants_nccl) = (devices.len(), may_use_nccl && card::is_cuda(&devices[0]));
         if count == 1 || is_cpu::<B>() {
             Self::Shared
-        } else if is_cuda && card::has_nccl() {
+        } else if wants_nccl && card::has_nccl() {
             note!("{count} GPUs exchange weights and gradients through NCCL");
             Self::Nccl
         } else {
-            let hint = if is_cuda {
+            let hint = if wants_nccl {
                 "; NCCL is faster, and needs libnccl.so on the loader's path"
             } else {
                 ""
@@ -84,10 +84,19 @@ impl Link {
         }
         // CubeCL receives into a buffer that queued kernels may still read, and lets go of the
         // source before the copy has ended. Waiting on both sides of it closes both races.
-        let wait = || devices.iter().try_for_each(B::sync);
+        let source = values.device();
+        let wait = || devices.iter().chain([&source]).try_for_each(B::sync);
+        // It also finds that buffer only after the send has begun. If memory is short, let it run
+        // out here, where trying again is safe.
+        for device in devices {
+            drop(Tensor::<B, 1>::empty(values.shape(), device));
+        }
         wait()?;
-        let copies = devices.iter().map(|device| values.clone().to_device(device)).collect();
-        wait()?;
-        Ok(copies)
+        faults::check()?;
+        faults::through_nccl(|| {
+            let copies = devices.iter().map(|device| values.clone().to_device(device)).collect();
+            wait()?;
+            Ok(copies)
+        })
     }
 }

@@ -33,11 +33,15 @@ pub struct Replicas<B: AutodiffBackend> {
 }
 
 impl<B: AutodiffBackend> Replicas<B> {
-    pub fn new(devices: &[B::Device]) -> Result<Self> {
+    pub fn new(devices: &[B::Device], may_use_nccl: bool) -> Result<Self> {
         let threads = (devices.len() > 1)
             .then(|| ThreadPoolBuilder::new().num_threads(devices.len()).build())
             .transpose()?;
-        Ok(Self { devices: devices.to_vec(), link: Link::between::<B>(devices), threads })
+        Ok(Self {
+            devices: devices.to_vec(),
+            link: Link::between::<B>(devices, may_use_nccl),
+            threads,
+        })
     }
 
     /// Where the networks and the optimiser are.

@@ -2,28 +2,36 @@
 //!
 //! CubeCL appends to its cache files in place, and knows neither the card's model nor a kernel's
 //! source. So each process gives it a folder of its own, filled from an archive that is named by
-//! the card, the compiler and this program. Archives are replaced whole, so jobs can share them.
+//! the card, the compiler and this program. What it adds is merged into that archive as it goes.
+
+#[cfg(feature = "cuda")]
+pub mod ahead;
+mod archive;
+mod records;
 
 use std::fs::{self, File};
-use std::io::{Cursor, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use cubecl::config::cache::CacheConfig;
 use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
-use vcr_data::files::{Fingerprint, write_atomically};
-use zip::write::SimpleFileOptions;
+use vcr_data::files::Fingerprint;
+
+use archive::Archive;
+use records::{Folder, Record};
 
 const PREFIX: &str = "vcr-train-kernels-";
 const LOCK: &str = ".in-use";
+/// A process that is killed loses what it has compiled in this long.
+const BETWEEN_SAVES: Duration = Duration::from_secs(5);
 
 struct Cache {
-    folder: PathBuf,
+    folder: Folder,
     _lock: File,
-    archive: Option<PathBuf>,
-    /// The folder's size when it last equalled the archive.
-    saved_bytes: u64,
+    archive: Option<Archive>,
+    unsaved: Vec<Record>,
 }
 
 static CACHE: Mutex<Option<Cache>> = Mutex::new(None);
@@ -53,31 +61,44 @@ pub fn configure(keeps_kernels: bool) -> Result<()> {
         config.compilation.cache = Some(CacheConfig::File(folder.clone()));
     }
     CubeClRuntimeConfig::set(config);
-    *cache() = Some(Cache { folder, _lock: lock, archive: None, saved_bytes: 0 });
+    let folder = Folder::new(folder);
+    *cache() = Some(Cache { folder, _lock: lock, archive: None, unsaved: Vec::new() });
+    std::thread::spawn(|| {
+        while cache().is_some() {
+            std::thread::sleep(BETWEEN_SAVES);
+            save();
+        }
+    });
     Ok(())
 }
 
-/// Fills the folder from the archive of `card`, which names the model and the compiler. Returns
-/// whether there was one.
-pub fn load(card: &str) -> Result<bool> {
+/// Fills the folder from the archive of `card`, which names the model and the compiler, and of the
+/// `toolkit` that has the headers. Returns whether there was one.
+pub fn load(card: &str, toolkit: Option<PathBuf>) -> Result<bool> {
     let mut cache = cache();
     let Some((cache, home)) = cache.as_mut().zip(dirs::cache_dir()) else { return Ok(false) };
     let words: Vec<_> =
         card.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
-    let program = Fingerprint::default().add(card).add_file(&std::env::current_exe()?)?.hex();
+    let setup = format!("{card} {toolkit:?}");
+    let program = Fingerprint::default().add(setup).add_file(&std::env::current_exe()?)?.hex();
     let name = format!("{:.100}-{program}.zip", words.join("-"));
-    let archive = cache.archive.insert(home.join("vcr-train").join("kernels").join(name));
-    let Ok(file) = File::open(&archive) else { return Ok(false) };
-    if let Err(error) = zip::ZipArchive::new(file).and_then(|mut zip| zip.extract(&cache.folder)) {
-        warning!("{} is damaged ({error}), so it will be made again", archive.display());
-        files_in(&cache.folder)?.iter().try_for_each(|(file, _)| fs::remove_file(file))?;
+    let archive = cache.archive.insert(Archive(home.join("vcr-train").join("kernels").join(name)));
+    if !archive.0.exists() {
         return Ok(false);
     }
-    cache.saved_bytes = size_of_files(&cache.folder)?;
-    Ok(true)
+    match archive.read() {
+        Ok(records) => {
+            records.iter().try_for_each(|record| cache.folder.put(record)).map(|()| true)
+        }
+        Err(error) => {
+            warning!("{} is damaged ({error}), so it will be made again", archive.0.display());
+            _ = fs::remove_file(&archive.0);
+            Ok(false)
+        }
+    }
 }
 
-/// Replaces the archive, if anything has been compiled or tuned since it was read.
+/// Adds to the archive whatever has been compiled or tuned since the last time.
 pub fn save() {
     let mut cache = cache();
     let Some(cache) = cache.as_mut() else { return };
@@ -90,50 +111,19 @@ pub fn save() {
 /// Removes this process's folder. No device may be used afterwards.
 pub fn close() {
     if let Some(cache) = cache().take() {
-        _ = fs::remove_dir_all(cache.folder);
+        _ = fs::remove_dir_all(cache.folder.path);
     }
 }
 
 impl Cache {
     fn save(&mut self) -> Result<()> {
-        let bytes = size_of_files(&self.folder)?;
-        let Some(archive) = self.archive.as_ref().filter(|_| bytes != self.saved_bytes) else {
-            return Ok(());
-        };
-        let mut zip = zip::ZipWriter::new(Cursor::new(Vec::new()));
-        for (file, _) in files_in(&self.folder)? {
-            let options = SimpleFileOptions::default().compression_level(Some(1));
-            zip.start_file_from_path(file.strip_prefix(&self.folder)?, options)?;
-            zip.write_all(&fs::read(file)?)?;
+        let Some(archive) = &self.archive else { return Ok(()) };
+        self.unsaved.extend(self.folder.take_new()?);
+        if !self.unsaved.is_empty() {
+            archive.merge(&std::mem::take(&mut self.unsaved))?;
         }
-        // Another thread has been compiling, so a file may end within an entry.
-        if size_of_files(&self.folder)? != bytes {
-            return Ok(());
-        }
-        let packed = zip.finish()?.into_inner();
-        fs::create_dir_all(archive.parent().context("an archive has a folder")?)?;
-        write_atomically(archive, |file| file.write_all(&packed))?;
-        self.saved_bytes = bytes;
         Ok(())
     }
-}
-
-/// Each of CubeCL's files with its size, but for their locks.
-fn files_in(folder: &Path) -> Result<Vec<(PathBuf, u64)>> {
-    let mut files = Vec::new();
-    for entry in fs::read_dir(folder)? {
-        let path = entry?.path();
-        if path.is_dir() {
-            files.extend(files_in(&path)?);
-        } else if !path.ends_with(LOCK) && path.extension().is_none_or(|end| end != "lock") {
-            files.push((path.clone(), path.metadata()?.len()));
-        }
-    }
-    Ok(files)
-}
-
-fn size_of_files(folder: &Path) -> Result<u64> {
-    Ok(files_in(folder)?.iter().map(|file| file.1).sum())
 }
 
 /// The folders of processes that were killed, or that never called [`close`].
