@@ -77,6 +77,12 @@ class Trainer(ABC):
             weight_decay=chosen["weight_decay"],
             fused=True,
         )
+        self.half = {"bf16": torch.bfloat16, "f16": torch.float16}.get(
+            self.settings["train"]["precision"]
+        )
+        self.scaler = torch.amp.GradScaler(
+            self.device, self.settings["train"]["loss_scale"], enabled=self.half is torch.float16
+        )
 
     @abstractmethod
     def forward(self, asked: list[int]) -> tuple[list[tuple[Tensor, Tensor]], Tensor]:
@@ -87,8 +93,7 @@ class Trainer(ABC):
         """Takes the weights of one of our checkpoints."""
 
     def loss(self, asked: list[int]) -> Tensor:
-        is_reduced = self.settings["train"]["precision"] == "bf16"
-        with torch.autocast(self.device, torch.bfloat16, enabled=is_reduced):
+        with torch.autocast(self.device, self.half, enabled=self.half is not None):
             outputs, mask = self.forward(asked)
         labels, align = self.batches.labels(asked), self.settings["align"]
         rows, terms = torch.arange(len(asked), device=self.device), []
@@ -109,13 +114,22 @@ class Trainer(ABC):
         total = torch.zeros((), device=self.device)
         for asked in passes:
             loss = self.loss(asked) * len(asked) / sum(map(len, passes))
-            loss.backward()
+            self.scaler.scale(loss).backward()
             total += loss.detach()
         limit = self.settings["optimizer"]["clip_norm"] or torch.inf
+        self.scaler.unscale_(self.optimizer)
         nn.utils.clip_grad_norm_(self.networks.parameters(), limit, foreach=True)
-        self.optimizer.step()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
         self.optimizer.zero_grad()
         return total
+
+    def retried(self, passes: Passes) -> float:
+        """The loss of a step that is tried again after an overflow, as ours are, and not skipped."""
+        while True:
+            scale, loss = self.scaler.get_scale(), self.step(passes)
+            if self.scaler.get_scale() >= scale or not loss.isfinite():
+                return loss.item()
 
     @torch.inference_mode()
     def evaluate(self, passes: Passes) -> list[list[Tensor]]:
@@ -145,7 +159,7 @@ class FullTrainer(Trainer):
 def measure(round_: Round, plan: dict[str, Any], trainer: Trainer) -> None:
     if round_.work == "proof":
         trainer.load(load_file(round_.folder / "weights.safetensors"))
-        print(json.dumps({"losses": [trainer.step(passes).item() for passes in plan["timed"]]}))
+        print(json.dumps({"losses": [trainer.retried(passes) for passes in plan["timed"]]}))
         return
 
     def run(updates: list[Passes]) -> float:

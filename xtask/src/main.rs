@@ -1,10 +1,13 @@
 //! Benchmarks and checks for contributors: `cargo xtask --help`.
 
 mod bench;
-mod bundle;
 mod case;
 mod check;
+#[cfg(target_os = "linux")]
+mod emulate;
 mod generated;
+mod gpu_check;
+mod kernels;
 mod parity;
 mod process;
 #[cfg(target_os = "linux")]
@@ -12,6 +15,7 @@ mod scale;
 #[cfg(target_os = "linux")]
 mod standin;
 mod table;
+mod tensors;
 #[cfg(target_os = "linux")]
 mod trace;
 mod train;
@@ -41,7 +45,9 @@ enum Task {
     CheckLosses(check::CheckLosses),
     /// Time the losses, forward plus backward, and measure their memory
     BenchLosses(bench::BenchLosses),
-    /// Compare a few training steps of every backbone with the CPU's
+    /// Compare every kernel with its plain form, value by value
+    CheckKernels(kernels::CheckKernels),
+    /// Compare the gradients of every backbone with the CPU's, over a few training steps
     CheckModels(parity::CheckModels),
     /// Time training, evaluation and `prepare`, and measure their memory
     BenchTrain(train::BenchTrain),
@@ -49,12 +55,22 @@ enum Task {
     #[cfg(target_os = "linux")]
     BenchScale(scale::BenchScale),
     /// Build a bundle that runs the checks and benchmarks on a GPU machine without Rust
-    GpuCheck(bundle::GpuCheck),
+    GpuCheck(gpu_check::GpuCheck),
+    /// Run here what that bundle runs
+    GpuStages(gpu_check::GpuStages),
+    /// Run the CUDA build's kernels on an emulated card, and compare their values with the CPU's
+    #[cfg(target_os = "linux")]
+    GpuEmulate(emulate::GpuEmulate),
     /// Count what an update asks of a CUDA card, with a stand-in for the card
     #[cfg(target_os = "linux")]
     GpuTrace(trace::GpuTrace),
     /// Name the device that --backend comes to
     Device,
+    #[command(hide = true)]
+    Describe,
+    #[command(hide = true)]
+    #[cfg(all(feature = "cuda", target_os = "linux"))]
+    CompileAhead(gpu_check::ahead::CompileAhead),
 }
 
 impl Task {
@@ -62,14 +78,21 @@ impl Task {
         match self {
             Self::CheckLosses(check) => backend.run(check),
             Self::BenchLosses(bench) => backend.run(bench),
+            Self::CheckKernels(check) => backend.run(check),
             Self::CheckModels(check) => backend.run(check),
             Self::BenchTrain(bench) => bench.run(backend),
             #[cfg(target_os = "linux")]
             Self::BenchScale(bench) => bench.run(),
             Self::GpuCheck(bundle) => bundle.run(),
+            Self::GpuStages(stages) => stages.run(),
+            #[cfg(target_os = "linux")]
+            Self::GpuEmulate(emulate) => emulate.run(),
             #[cfg(target_os = "linux")]
             Self::GpuTrace(trace) => trace.run(),
             Self::Device => backend.resolve().map(|(_, device)| println!("{device}")),
+            Self::Describe => gpu_check::Describe::print(backend),
+            #[cfg(all(feature = "cuda", target_os = "linux"))]
+            Self::CompileAhead(compile) => backend.run(compile),
         }
     }
 }
@@ -86,6 +109,7 @@ fn main() -> ExitCode {
         None => task.run(backend).map(|()| ExitCode::SUCCESS),
     };
     outcome.unwrap_or_else(|error| {
+        vcr_train::backend::restart_if_cuda_was_found(&error);
         eprintln!("error: {error:#}");
         ExitCode::FAILURE
     })
@@ -107,9 +131,13 @@ fn changed(
 fn missing_features(task: &Task, backend: BackendChoice) -> Option<&'static str> {
     let has_both = cfg!(all(feature = "wgpu", feature = "cuda"));
     match backend {
-        _ if matches!(task, Task::GpuCheck(_)) && !has_both => Some("wgpu,cuda"),
+        _ if matches!(task, Task::GpuCheck(_) | Task::GpuStages(_)) && !has_both => {
+            Some("wgpu,cuda")
+        }
         #[cfg(target_os = "linux")]
-        _ if matches!(task, Task::GpuTrace(_)) && !cfg!(feature = "cuda") => Some("cuda"),
+        _ if matches!(task, Task::GpuTrace(_) | Task::GpuEmulate(_)) && !cfg!(feature = "cuda") => {
+            Some("cuda")
+        }
         BackendChoice::Wgpu if !cfg!(feature = "wgpu") => Some("wgpu"),
         BackendChoice::Cuda if !cfg!(feature = "cuda") => Some("cuda"),
         _ => None,

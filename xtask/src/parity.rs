@@ -3,16 +3,20 @@
 #![allow(clippy::single_range_in_vec_init, reason = "an update may have one pass")]
 
 use std::ops::Range;
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use burn::tensor::backend::{AutodiffBackend, Backend};
+use vcr_data::Part;
 use vcr_models::Precision;
+use vcr_models::checks::rounds_to_tf32;
 use vcr_train::Settings;
 use vcr_train::backend::{Cpu, Job, devices};
 use vcr_train::settings::TextInput;
-use vcr_train::stepper::{Stepper, has_bf16};
+use vcr_train::stepper::{Stepper, trains_in};
 
 use crate::generated::{self, Dataset, Stores};
+use crate::tensors::{self, Values, largest, whole_gap, worst_gap};
 
 /// With a small ε, Adam would turn rounding in a tiny gradient into a whole step.
 const PLAIN_STEPS: &str = "optimizer.epsilon=1 optimizer.learning_rate=0.05";
@@ -32,6 +36,7 @@ const NARROW: [(&str, &str); 8] = [
 /// UNITER's last layer has a dropout of Burn's.
 const FULL_WIDTH: [(&str, &str); 3] =
     [("vanilla", ""), ("uniter", "model.layers=2 model.dropout=0"), ("vl-bert", "model.layers=2")];
+const FIGURES: [&str; 3] = ["loss", "gradient", "worst tensor"];
 
 struct Case {
     preset: &'static str,
@@ -49,18 +54,20 @@ pub struct CheckModels {
     /// Only the checks whose name contains this
     #[arg(long, value_name = "TEXT", default_value = "")]
     only: String,
+    /// Only every n-th check, so that processes can share them
+    #[arg(long, value_name = "i/n", default_value = "0/1")]
+    part: Part,
+    /// Take the steps on the backend alone, and compare nothing
+    #[arg(long, hide = true)]
+    rehearse: bool,
 }
 
 impl Job for CheckModels {
     type Output = ();
 
     fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<()> {
-        // CUDA may multiply f32 in TF32.
-        let exact = if B::name(device).contains("cuda") { 1e-2 } else { 1e-3 };
-        let mut precisions = vec![(Precision::F32, exact)];
-        if has_bf16::<B>(device) {
-            precisions.push((Precision::Bf16, 2e-2));
-        }
+        let mut precisions = vec![Precision::F32, Precision::Bf16, Precision::F16];
+        precisions.retain(|&precision| trains_in::<B>(precision, device));
         let narrow = NARROW.map(|(preset, changes)| Case {
             preset,
             changes,
@@ -84,15 +91,12 @@ impl Job for CheckModels {
         ensure!(!checks.is_empty(), "no check's name contains `{}`", self.only);
 
         let mut failed = 0;
-        for (case, label, devices) in checks {
-            for &(precision, tolerance) in &precisions {
-                let gap = gap::<B>(case, precision, devices)?;
-                let verdict = if gap < tolerance { "ok" } else { "FAILED" };
-                println!(
-                    "{verdict} {}{label}, {precision:?}: {gap:.1e}, of {tolerance:.0e} allowed",
-                    case.preset
-                );
-                failed += usize::from(verdict != "ok");
+        for (case, label, devices) in self.part.of(checks) {
+            let start = Start::new(case)?;
+            if self.rehearse {
+                precisions.iter().try_for_each(|&own| start.steps::<B>(own, devices).map(drop))?;
+            } else {
+                failed += start.check::<B>(label, &precisions, devices)?;
             }
         }
         ensure!(failed == 0, "{failed} checks failed");
@@ -100,53 +104,112 @@ impl Job for CheckModels {
     }
 }
 
-/// The largest relative difference in the loss and the gradient's norm, over a few steps.
-fn gap<B: AutodiffBackend>(
-    case: &Case,
-    precision: Precision,
-    devices: &[B::Device],
-) -> Result<f64> {
-    let changes = PLAIN_STEPS.split_whitespace().chain(case.changes.split_whitespace());
-    let mut settings = crate::changed(Settings::preset(case.preset)?, changes)?;
-    let folder = tempfile::tempdir()?;
-    if settings.text.input == TextInput::Chat {
-        settings.text.model = generated::NARROW_SMOLVLM.into();
-    }
-    settings = generated::with_smolvlm(settings, folder.path())?;
-    let questions = case.updates.iter().copied().flatten().map(|pass| pass.end).max();
-    Dataset::of(questions.unwrap_or(0)).write(folder.path(), "train")?;
-    let examples = |settings: &Settings| generated::examples(folder.path(), settings, case.widths);
-    let mut reference = Stepper::<Cpu>::new(examples(&settings)?, &settings, &Default::default())?;
-    settings.train.precision = precision;
-    let mut checked = Stepper::<B>::on(examples(&settings)?, &settings, devices)?;
-    let weights = folder.path().join("weights.safetensors");
-    reference.write_weights(&weights)?;
-    checked.read_weights(&weights)?;
+/// A case's questions and first weights.
+struct Start<'a> {
+    case: &'a Case,
+    settings: Settings,
+    folder: tempfile::TempDir,
+}
 
-    let (mut gaps, mut of_norms) = (Vec::new(), Vec::new());
-    // On the CPU, the reference leaves the kernels out, or it would be what it checks. It would then
-    // draw other dropout masks.
-    let is_plain = B::name(&devices[0]) == Cpu::name(&Default::default())
-        && (case.changes.contains("model.dropout=0") || settings.text.input == TextInput::Chat);
-    for passes in case.updates {
-        let update = [passes.iter().map(|pass| pass.clone().collect()).collect()];
-        let expected = if is_plain {
-            fused_ops::plain(|| reference.train(&update))
+/// Each step's loss and gradient.
+type Steps = Vec<(f64, Values)>;
+
+impl<'a> Start<'a> {
+    fn new(case: &'a Case) -> Result<Self> {
+        let changes = PLAIN_STEPS.split_whitespace().chain(case.changes.split_whitespace());
+        let (mut settings, folder) =
+            (crate::changed(Settings::preset(case.preset)?, changes)?, tempfile::tempdir()?);
+        if settings.text.input == TextInput::Chat {
+            settings.text.model = generated::NARROW_SMOLVLM.into();
+        }
+        let settings = generated::with_smolvlm(settings, folder.path())?;
+        let questions = case.updates.iter().copied().flatten().map(|pass| pass.end).max();
+        Dataset::of(questions.unwrap_or(0)).write(folder.path(), "train")?;
+        let start = Self { case, settings, folder };
+        Cpu::seed(&Default::default(), 0);
+        start
+            .stepper::<Cpu>(Precision::F32, &[Default::default()])?
+            .write_weights(&start.weights())?;
+        tensors::avoid_relu_kinks(&start.weights())?;
+        Ok(start)
+    }
+
+    fn weights(&self) -> PathBuf {
+        self.folder.path().join("weights.safetensors")
+    }
+
+    fn stepper<B: AutodiffBackend>(
+        &self,
+        precision: Precision,
+        devices: &[B::Device],
+    ) -> Result<Stepper<B>> {
+        let mut settings = self.settings.clone();
+        settings.train.precision = precision;
+        let examples = generated::examples(self.folder.path(), &settings, self.case.widths)?;
+        Stepper::on(examples, &settings, devices)
+    }
+
+    fn steps<B: AutodiffBackend>(
+        &self,
+        precision: Precision,
+        devices: &[B::Device],
+    ) -> Result<Steps> {
+        let (mut stepper, mut steps) = (self.stepper::<B>(precision, devices)?, Steps::new());
+        stepper.read_weights(&self.weights())?;
+        for passes in self.case.updates {
+            let passes: Vec<_> = passes.iter().map(|pass| pass.clone().collect()).collect();
+            steps.push(stepper.train_with_gradient(&passes)?);
+        }
+        Ok(steps)
+    }
+
+    /// Prints a line for each precision, and returns how many have failed.
+    fn check<B: AutodiffBackend>(
+        &self,
+        label: &str,
+        precisions: &[Precision],
+        devices: &[B::Device],
+    ) -> Result<usize> {
+        let on_cpu = |precision| self.steps::<Cpu>(precision, &[Default::default()]);
+        // On the CPU, the reference leaves the kernels out, or it would be what it checks.
+        let expected = if B::name(&devices[0]) == Cpu::name(&Default::default()) {
+            fused_ops::plain(|| on_cpu(Precision::F32))?
         } else {
-            reference.train(&update)
+            on_cpu(Precision::F32)?
         };
-        let (expected, found) = (expected?, checked.train(&update)?);
-        gaps.push(found.loss / expected.loss - 1.0);
-        of_norms.push((found.gradient_norm / expected.gradient_norm - 1.0).abs());
+        // A gradient is a small difference between similar candidates, so what rounding does to it
+        // depends on the model. The CPU's own bf16 measures that.
+        let has_tf32 = rounds_to_tf32::<B::InnerBackend>();
+        let rounds = has_tf32 || precisions.len() > 1;
+        let in_bf16 = if rounds { gaps(&expected, &on_cpu(Precision::Bf16)?) } else { [0.0; 3] };
+
+        let mut failed = 0;
+        for &precision in precisions {
+            let (loss, least, times) = match precision {
+                Precision::F32 if !has_tf32 => (1e-3, 1e-3, 0.0),
+                Precision::Bf16 => (2e-2, 2e-2, 2.0),
+                _ => (1e-2, 3e-3, 1.0),
+            };
+            let allowed = [loss, least + times * in_bf16[1], 2.0 * least + times * in_bf16[2]];
+            let name = format!("{}{label}, {precision:?}", self.case.preset);
+            let found = gaps(&expected, &self.steps::<B>(precision, devices)?);
+            let has_passed = found.iter().zip(allowed).all(|(&gap, allowed)| gap <= allowed);
+            let figure =
+                |at: usize| format!("{} {:.1e} of {:.0e}", FIGURES[at], found[at], allowed[at]);
+            let verdict = if has_passed { "ok" } else { "FAILED" };
+            println!("{verdict} {name}: {}", [0, 1, 2].map(figure).join(", "));
+            failed += usize::from(!has_passed);
+        }
+        Ok(failed)
     }
-    // In so small a model, one ReLU that bf16 flips can move a step's gradient by half. So there
-    // the median step counts, and is allowed ten times the loss's gap.
-    of_norms.sort_by(f64::total_cmp);
-    if precision == Precision::F32 {
-        gaps.extend(of_norms);
-    } else {
-        gaps.push(of_norms[of_norms.len() / 2] / 10.0);
-    }
-    // In this order NaN is the largest.
-    Ok(gaps.into_iter().map(f64::abs).max_by(f64::total_cmp).unwrap_or(f64::NAN))
+}
+
+/// Each of [`FIGURES`], in the step where it is worst.
+fn gaps(expected: &Steps, found: &Steps) -> [f64; 3] {
+    let steps = || expected.iter().zip(found);
+    [
+        largest(steps().map(|(expected, found)| (found.0 / expected.0 - 1.0).abs())),
+        largest(steps().map(|(expected, found)| whole_gap(&expected.1, &found.1))),
+        largest(steps().map(|(expected, found)| worst_gap(&expected.1, &found.1).0)),
+    ]
 }

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
@@ -13,16 +14,68 @@ pub fn peer_script(name: &str) -> PathBuf {
     bundled.ok().filter(|folder| folder.is_dir()).unwrap_or_else(source).join(name)
 }
 
-/// PyTorch's name for the device of the backend named `backend`, once `python` has `modules`.
-pub fn peer_device(backend: &str, python: &Path, modules: &str) -> Result<&'static str> {
-    ensure!(!backend.contains("wgpu"), "the peers cannot run on WGPU; use --backend cpu or cuda");
-    let import = Command::new(python).args(["-c", &format!("import {modules}")]).output();
-    ensure!(
-        import.is_ok_and(|import| import.status.success()),
-        "{} cannot import {modules}; install xtask/peers/requirements.txt, or name another with --python",
-        python.display()
-    );
-    Ok(if backend.contains("cuda") { "cuda" } else { "cpu" })
+/// The options of a benchmark that has peers.
+#[derive(clap::Args)]
+pub struct PeerChoice {
+    /// Also run the same work in PyTorch, and the losses in Rax; see xtask/peers/requirements.txt
+    #[arg(long)]
+    peers: bool,
+    /// The Python that has them
+    #[arg(long, value_name = "PROGRAM", default_value = "python3")]
+    pub python: PathBuf,
+    /// Go on without a peer that is not installed
+    #[arg(long, requires = "peers")]
+    skip_missing_peers: bool,
+}
+
+impl PeerChoice {
+    /// Whether a peer that imports `modules` is to run.
+    pub fn has(&self, modules: &str) -> Result<bool> {
+        if !self.peers {
+            return Ok(false);
+        }
+        let import = Command::new(&self.python).args(["-c", &format!("import {modules}")]).output();
+        if import.is_ok_and(|import| import.status.success()) {
+            return Ok(true);
+        }
+        let missing = format!("{} cannot import {modules}", self.python.display());
+        ensure!(
+            self.skip_missing_peers,
+            "{missing}; install xtask/peers/requirements.txt, or name another with --python"
+        );
+        println!("skipped a peer: {missing}");
+        Ok(false)
+    }
+
+    /// PyTorch's name for the device of the backend named `backend`.
+    pub fn device(&self, backend: &str) -> Result<&'static str> {
+        let is_possible = !self.peers || !backend.contains("wgpu");
+        ensure!(is_possible, "the peers cannot run on WGPU; use --backend cpu or cuda");
+        Ok(if backend.contains("cuda") { "cuda" } else { "cpu" })
+    }
+}
+
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, Into::into)
+}
+
+/// For work that waits for other processes. At most `jobs` items are under way, and they begin in order.
+/// The results are in no order.
+pub fn in_parallel<T: Sync, U: Send>(
+    jobs: usize,
+    items: &[T],
+    work: impl Fn(&T) -> U + Sync,
+) -> Vec<U> {
+    let waiting = Mutex::new(items.iter());
+    let next = || waiting.lock().ok()?.next();
+    std::thread::scope(|scope| {
+        let start = |_| scope.spawn(|| Vec::from_iter(std::iter::from_fn(next).map(&work)));
+        let workers: Vec<_> = (0..jobs.max(1)).map(start).collect();
+        workers
+            .into_iter()
+            .flat_map(|worker| worker.join().expect("a worker has crashed"))
+            .collect()
+    })
 }
 
 /// What `command` prints.

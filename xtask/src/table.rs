@@ -21,7 +21,7 @@ pub fn render(
     table.trim_fmt()
 }
 
-fn three_digits(number: f64) -> String {
+pub fn three_digits(number: f64) -> String {
     if number.fract() == 0.0 {
         return number.to_string();
     }

@@ -14,7 +14,7 @@ use vcr_train::stepper::Stepper;
 
 use crate::generated::{self, Dataset, Stores};
 use crate::process::json_from;
-use crate::standin::{Counts, LOG, StandIn};
+use crate::standin::{self, Counts, LOG, StandIn};
 
 /// They follow a first update, which is not counted.
 const UPDATES: usize = 2;
@@ -28,6 +28,9 @@ pub struct GpuTrace {
     /// Change a setting, such as train.precision=bf16; can be repeated
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
+    /// The card's compute capability
+    #[arg(long, value_name = "N", default_value_t = 90)]
+    sm: u32,
     /// The card's memory
     #[arg(long, value_name = "N", default_value_t = 80)]
     gib: u64,
@@ -77,13 +80,15 @@ impl GpuTrace {
 
     fn trace(&self, preset: &str) -> Result<Row> {
         let (scratch, questions) = (tempfile::tempdir()?, self.settings(preset)?.train.batch);
-        let stand_in = StandIn::build(scratch.path(), &["cuda", "nvrtc"])?;
+        let stand_in = StandIn::new(scratch.path(), &standin::library()?, &["cuda", "nvrtc"])?;
         Dataset::of((1 + UPDATES) * questions).write(scratch.path(), "train")?;
         let start = || {
+            stand_in.clear_log();
             let mut command = Command::new(std::env::current_exe()?);
             command.args(["gpu-trace", preset, "--worker"]).arg(scratch.path());
             command.args(self.set.iter().flat_map(|change| ["--set", change]));
             command.env("STANDIN_MIB", (self.gib << 10).to_string());
+            command.env("STANDIN_SM", self.sm.to_string());
             let updates: Counts = json_from(preset, stand_in.attach(&mut command))?;
             anyhow::Ok((updates, Counts::read(&stand_in.log(), 0)?))
         };

@@ -3,16 +3,16 @@
 mod measure;
 mod peers;
 mod table;
-mod workloads;
+pub mod workloads;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use burn::tensor::backend::AutodiffBackend;
 use serde_json::json;
 use vcr_train::backend::Job;
 
+use crate::process::PeerChoice;
 use measure::measure;
 use peers::Peers;
 
@@ -21,12 +21,8 @@ const MAX_ITEMS_UNFUSED: usize = 4096;
 
 #[derive(clap::Args)]
 pub struct BenchLosses {
-    /// Also run PyTorch, eager and compiled, and Rax; see xtask/peers/requirements.txt
-    #[arg(long)]
-    peers: bool,
-    /// The Python that has them
-    #[arg(long, value_name = "PROGRAM", default_value = "python3")]
-    python: PathBuf,
+    #[command(flatten)]
+    peers: PeerChoice,
     /// Only the losses whose name contains this
     #[arg(long, value_name = "TEXT", default_value = "")]
     only: String,
@@ -53,7 +49,7 @@ impl Job for BenchLosses {
     type Output = ();
 
     fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<()> {
-        let peers = self.peers.then(|| Peers::new::<B>(self.python, device)).transpose()?;
+        let peers = Peers::new::<B>(&self.peers, device)?;
         let mut workloads = workloads::all(align_losses::path::<B>());
         workloads.retain(|workload| workload.loss.contains(&self.only));
         ensure!(!workloads.is_empty(), "no loss's name contains `{}`", self.only);
@@ -68,10 +64,7 @@ impl Job for BenchLosses {
             let fits = items <= MAX_ITEMS_UNFUSED;
             let composed = fits.then(|| align_losses::composed(|| measure::<B>(&call, device)));
             let composed = composed.transpose()?;
-            let peers_ms = match peers.as_ref().filter(|_| fits) {
-                Some(peers) => peers.time(&case, call())?,
-                None => BTreeMap::new(),
-            };
+            let peers_ms = if fits { peers.time(&case, call())? } else { BTreeMap::new() };
             rows.push(Row {
                 loss,
                 lists,

@@ -8,13 +8,15 @@ use anyhow::{Result, ensure};
 use burn::prelude::*;
 
 use crate::case::{Case, Outcome};
-use crate::process::{json_from, peer_device, peer_script};
+use crate::process::{PeerChoice, json_from, peer_script};
 
-const SCRIPTS: [&str; 2] = ["torch_losses.py", "rax_losses.py"];
+/// Each with what it imports.
+const SCRIPTS: [(&str, &str); 2] = [("torch_losses.py", "torch"), ("rax_losses.py", "rax")];
 
 pub struct Peers {
     python: PathBuf,
     device: &'static str,
+    scripts: Vec<&'static str>,
 }
 
 #[derive(serde::Deserialize)]
@@ -25,12 +27,21 @@ struct Timing {
 }
 
 impl Peers {
-    pub fn new<B: Backend>(python: PathBuf, device: &B::Device) -> Result<Self> {
-        Ok(Self { device: peer_device(&B::name(device), &python, "torch, rax")?, python })
+    pub fn new<B: Backend>(choice: &PeerChoice, device: &B::Device) -> Result<Self> {
+        let (device, mut scripts) = (choice.device(&B::name(device))?, Vec::new());
+        for (script, modules) in SCRIPTS {
+            if choice.has(modules)? {
+                scripts.push(script);
+            }
+        }
+        Ok(Self { python: choice.python.clone(), device, scripts })
     }
 
     /// Each peer's time in milliseconds, once its result is seen to be ours.
     pub fn time<B: Backend>(&self, case: &Case, ours: Outcome<B>) -> Result<BTreeMap<String, f64>> {
+        if self.scripts.is_empty() {
+            return Ok(BTreeMap::new());
+        }
         let value: f64 = ours.value.into_scalar().elem();
         let gradients = Tensor::cat(ours.gradients.into_iter().map(|named| named.1).collect(), 0);
         let norm: f64 = gradients.square().sum().sqrt().into_scalar().elem();
@@ -38,7 +49,7 @@ impl Peers {
         let file = tempfile::NamedTempFile::new()?;
         std::fs::write(&file, serde_json::to_vec(case)?)?;
         let mut times = BTreeMap::new();
-        for script in SCRIPTS {
+        for script in &self.scripts {
             let mut command = Command::new(&self.python);
             command.arg(peer_script(script)).arg(file.path());
             command.args([self.device, &rayon::current_num_threads().to_string()]);

@@ -8,13 +8,14 @@ use crate::case::{Case, Matrix, Options};
 
 const CHOICES: usize = 4;
 
+#[derive(Clone, Copy)]
 pub struct Workload {
     pub loss: &'static str,
     /// For alignment, the maps of one task: four per question.
     pub lists: usize,
     pub items: usize,
-    function: &'static str,
-    options: Options,
+    pub function: &'static str,
+    pub options: Options,
 }
 
 pub fn all(path: Path) -> Vec<Workload> {

@@ -11,7 +11,7 @@ use vcr_train::settings::TextInput;
 use super::encoders::Weights;
 use super::{WORDS, word};
 
-/// In `text.model`, it asks for a model that takes a moment.
+/// In `text.model`, it asks for a model that takes a moment. Its heads suit the tensor cores.
 pub const NARROW_SMOLVLM: &str = "narrow";
 const TOKENS: usize = 49_280;
 const SPECIAL: [&str; 5] =
@@ -29,7 +29,7 @@ pub fn with_smolvlm(mut settings: Settings, folder: &Path) -> Result<Settings> {
     let ([width, inner, layers, heads, key_heads], tokens) = match &settings.text.model {
         name if name.contains("256M") => ([576, 1536, 30, 9, 3], TOKENS),
         name if name.contains("500M") => ([960, 2560, 32, 15, 5], TOKENS),
-        name if name == NARROW_SMOLVLM => ([16, 32, 2, 2, 1], 64),
+        name if name == NARROW_SMOLVLM => ([128, 32, 2, 2, 1], 64),
         name => bail!("the sizes of `{name}` are not known; name a preset's model"),
     };
     let (mut weights, folder) = (Weights::default(), folder.join("smolvlm"));

@@ -14,19 +14,16 @@ use serde_json::json;
 use vcr_models::Precision;
 use vcr_train::backend::BackendChoice;
 
-use crate::process::json_from;
+use crate::process::{PeerChoice, json_from};
+use crate::table::three_digits;
 use peer::Peer;
 use rows::{Request, Work, Workload};
 use worker::Outcome;
 
 #[derive(clap::Args)]
 pub struct BenchTrain {
-    /// Also run the same work in PyTorch; see xtask/peers/requirements.txt
-    #[arg(long)]
-    peers: bool,
-    /// The Python that has it
-    #[arg(long, value_name = "PROGRAM", default_value = "python3")]
-    python: PathBuf,
+    #[command(flatten)]
+    peers: PeerChoice,
     /// Only the rows whose name contains this
     #[arg(long, value_name = "TEXT", default_value = "")]
     only: String,
@@ -39,6 +36,9 @@ pub struct BenchTrain {
     /// Do our side of the request in this folder
     #[arg(long, hide = true)]
     worker: Option<PathBuf>,
+    /// Launch every kernel that a run with peers would, without them
+    #[arg(long, hide = true)]
+    rehearse: bool,
 }
 
 #[derive(Serialize)]
@@ -70,19 +70,37 @@ impl BenchTrain {
         let (backend, device) = backend.resolve()?;
         let name = backend.to_possible_value().context("every backend has a name")?;
         let name = name.get_name();
-        let peer = self.peers.then(|| Peer::new(name, &self.python)).transpose()?;
         let mut workloads = rows::all(backend != BackendChoice::Cpu);
         workloads.retain(|workload| workload.name.contains(&self.only));
         ensure!(!workloads.is_empty(), "no row's name contains `{}`", self.only);
 
-        let rows = workloads.iter().map(|workload| self.measure(workload, name, peer.as_ref()));
-        let rows = rows.collect::<Result<Vec<_>>>()?;
+        let peers = workloads.iter().map(|workload| Peer::new(&self.peers, name, workload));
+        let peers = peers.collect::<Result<Vec<_>>>()?;
+
+        if !self.json {
+            println!("{device}\n{}", line(HEADER.map(Into::into)));
+        }
+        let (mut rows, mut failures) = (Vec::new(), Vec::new());
+        for (workload, peer) in workloads.iter().zip(peers) {
+            // If the two sides fail together, ours may still work alone.
+            for peer in peer.iter().map(Some).chain([None]) {
+                match self.measure(workload, name, peer) {
+                    Ok(row) => {
+                        if !self.json {
+                            println!("{}", line(row.cells()));
+                        }
+                        rows.push(row);
+                        break;
+                    }
+                    Err(error) => failures.push(format!("{}: {error:#}", workload.name)),
+                }
+            }
+        }
         if self.json {
             let threads = rayon::current_num_threads();
             println!("{}", json!({"device": device, "threads": threads, "rows": rows}));
-        } else {
-            println!("{device}\n{}", table(&rows));
         }
+        ensure!(failures.is_empty(), "{}", failures.join("; "));
         Ok(())
     }
 
@@ -97,7 +115,7 @@ impl BenchTrain {
             anyhow::Ok((peer.map(|peer| peer.run(folder, request, &ours)).transpose()?, ours))
         };
         let mut loss_gap = None;
-        if peer.is_some() && workload.work == Work::Train {
+        if (peer.is_some() || self.rehearse) && workload.work == Work::Train {
             let (theirs, ours) = both(&request.as_proof()?)?;
             // On CUDA both sides multiply f32 in TF32, each with kernels of its own.
             let tolerance = match (request.settings.train.precision, backend) {
@@ -133,23 +151,31 @@ fn our_side(folder: &Path, backend: &str) -> Result<Outcome> {
     )
 }
 
-fn table(rows: &[Row]) -> String {
-    let header = [
-        "",
-        "of",
-        "per second",
-        "PyTorch",
-        "speedup",
-        "peak MB",
-        "PyTorch MB",
-        "warm-up s",
-        "alignment %",
-    ];
-    let line = |row: &Row| {
-        let alignment = row.alignment_share.map(|share| 100.0 * share);
-        let rates = [Some(row.per_second), row.peer_per_second, row.speedup];
-        let rest = [row.peak_mb, row.peer_peak_mb, row.warm_up_seconds, alignment];
-        ([row.name.into(), row.unit.into()], [&rates[..], &rest].concat())
-    };
-    crate::table::render(header, rows.iter().map(line))
+const HEADER: [&str; 9] = [
+    "",
+    "of",
+    "per second",
+    "PyTorch",
+    "speedup",
+    "peak MB",
+    "PyTorch MB",
+    "warm-up s",
+    "alignment %",
+];
+
+impl Row {
+    fn cells(&self) -> impl Iterator<Item = String> {
+        let alignment = self.alignment_share.map(|share| 100.0 * share);
+        let rates = [Some(self.per_second), self.peer_per_second, self.speedup];
+        let rest = [self.peak_mb, self.peer_peak_mb, self.warm_up_seconds, alignment];
+        let numbers = rates.into_iter().chain(rest).map(|own| own.map_or("–".into(), three_digits));
+        [self.name.into(), self.unit.into()].into_iter().chain(numbers)
+    }
+}
+
+/// The columns have fixed widths, since each row is printed as soon as it is measured.
+fn line(cells: impl IntoIterator<Item = String>) -> String {
+    let cell =
+        |(column, cell)| if column == 0 { format!("{cell:20}") } else { format!("{cell:>12}") };
+    cells.into_iter().enumerate().map(cell).collect()
 }

@@ -9,10 +9,10 @@ use serde_json::{Value, json};
 use vcr_data::batch::{Batch, Candidate, Examples, Piece, Span};
 use vcr_train::settings::TextInput;
 
-use super::rows::{Request, Work};
+use super::rows::{Request, Work, Workload};
 use super::worker::{Outcome, Updates};
 use crate::generated::{self, Stores};
-use crate::process::{json_from, peer_device, peer_script};
+use crate::process::{PeerChoice, json_from, peer_script};
 
 pub struct Peer {
     python: PathBuf,
@@ -20,9 +20,15 @@ pub struct Peer {
 }
 
 impl Peer {
-    pub fn new(backend: &str, python: &Path) -> Result<Self> {
-        let device = peer_device(backend, python, "peft, torch, torchvision, transformers")?;
-        Ok(Self { python: python.into(), device })
+    /// `None` if it is not to run.
+    pub fn new(choice: &PeerChoice, backend: &str, workload: &Workload) -> Result<Option<Self>> {
+        let modules = match workload.work {
+            Work::Words | Work::Regions | Work::Siglip => "torch, torchvision, transformers",
+            _ if workload.name.contains("smolvlm") => "peft, torch, transformers",
+            _ => "safetensors, torch",
+        };
+        let peer = Self { python: choice.python.clone(), device: choice.device(backend)? };
+        Ok(choice.has(modules)?.then_some(peer))
     }
 
     pub fn run(&self, folder: &Path, request: &Request, ours: &Outcome) -> Result<Outcome> {

@@ -55,7 +55,7 @@ impl Worker {
             stepper.write_weights(&self.folder.join("weights.safetensors"))?;
             outcome.timed = vec![vec![vec![0, 1], vec![2]]; 2];
             for update in outcome.timed.chunks(1) {
-                outcome.losses.push(stepper.train(update)?.loss);
+                outcome.losses.push(stepper.train(update)?);
             }
             return Ok(outcome);
         }

@@ -1,4 +1,4 @@
-//! `gpu-check`: one archive that checks and times a GPU on a machine without Rust.
+//! The archive that takes the checks to a GPU machine.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -24,7 +24,15 @@ impl GpuCheck {
         let folder = scratch.path().join(NAME);
         fs::create_dir_all(folder.join("peers"))?;
         fs::copy(std::env::current_exe()?, folder.join("xtask"))?;
-        fs::write(folder.join("run.sh"), include_str!("../gpu-check.sh"))?;
+        fs::write(folder.join("run.sh"), include_str!("../../gpu-check.sh"))?;
+        #[cfg(target_os = "linux")]
+        {
+            fs::create_dir(folder.join("standin"))?;
+            fs::copy(
+                crate::standin::library()?,
+                folder.join("standin").join(crate::standin::LIBRARY),
+            )?;
+        }
         for entry in fs::read_dir(peer_script(""))? {
             let entry = entry?;
             if entry.file_type()?.is_file() {
