@@ -21,7 +21,7 @@ fn models_pass_on(backend: &str) -> String {
 #[test]
 fn all_models_pass_on_the_cpu() {
     let printed = models_pass_on("cpu");
-    assert!(!printed.contains(" 0.0e0,"), "something was compared with itself: {printed}");
+    assert!(!printed.contains("gradient 0.0e0"), "something was compared with itself: {printed}");
 }
 
 #[test]

@@ -28,7 +28,7 @@ fn stand_in_recovers_from_an_overflow_on_a_turing_card() {
 }
 
 #[test]
-fn stand_in_gets_the_right_products_of_an_odd_number_of_stages() {
+fn stand_in_gets_the_right_products_from_the_winner_of_tuning() {
     let check = "--sm 90 -- XTASK check-kernels --backend cuda --only tuned --only bf16";
     passes(check, "ok tuned products, bf16");
 }
