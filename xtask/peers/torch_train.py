@@ -125,7 +125,7 @@ class Trainer(ABC):
         return total
 
     def retried(self, passes: Passes) -> float:
-        """The loss of a step that is tried again after an overflow, as ours are, and not skipped."""
+        """The loss of a step that, like ours, is tried again after an overflow."""
         while True:
             scale, loss = self.scaler.get_scale(), self.step(passes)
             if self.scaler.get_scale() >= scale or not loss.isfinite():
