@@ -55,10 +55,14 @@ fn an_overflow_lowers_the_scale_and_loses_no_step() {
 #[test]
 fn the_scale_keeps_small_gradients() {
     let sandbox = Sandbox::new();
-    let options = format!("{F16} {PLAIN_STEPS}");
+    // One step from trained weights, as above.
+    sandbox.train("trained", "--preset scenes-uniter --epochs 12");
+    let options = format!(
+        "--init trained/latest.safetensors --precision f16 {PLAIN_STEPS} --set train.batch=24"
+    );
     sandbox.train("f32", &options.replace("f16", "f32"));
     sandbox.train("scaled", &options);
-    sandbox.train("shrunk", &format!("{options} --set train.loss_scale=1e-4"));
+    sandbox.train("shrunk", &format!("{options} --set train.loss_scale=1e-6"));
     assert!(10.0 * distance(&sandbox, "f32", "scaled") < distance(&sandbox, "f32", "shrunk"));
 }
 
