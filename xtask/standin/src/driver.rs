@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::card::{CARD, MOST_THREADS, WARP, variable};
-use crate::emulator::{self, Kernel, Launch};
+use crate::emulator::{self, Launch, Module};
 use crate::memory::CURRENT;
 use crate::{INVALID_VALUE, SUCCESS, answer, log};
 
@@ -18,7 +18,7 @@ const MOST_BLOCK: [u32; 3] = [1024, 1024, 64];
 struct Function {
     name: String,
     /// Only the emulator has one.
-    kernel: Option<&'static Kernel>,
+    module: Option<&'static Module>,
     allowed_shared: usize,
 }
 
@@ -47,7 +47,7 @@ fn release_of(ptx: &str) -> Option<usize> {
 /// Why a card would refuse the launch.
 fn refusal(function: &Function, launch: &Launch) -> Option<&'static str> {
     let fits = |sizes: [u32; 3], most: [u32; 3]| (0..3).all(|i| (1..=most[i]).contains(&sizes[i]));
-    let bound = function.kernel.map_or(MOST_THREADS, |kernel| kernel.launch_bound);
+    let bound = function.module.map_or(MOST_THREADS, |module| module.kernel().launch_bound);
     if !fits(launch.grid, MOST_GRID) {
         Some("a grid that no card takes")
     } else if !fits(launch.block, MOST_BLOCK) || launch.threads() > bound.min(MOST_THREADS) {
@@ -89,18 +89,18 @@ export! {
         SUCCESS
     }
 
-    cuModuleLoadData: (module: *mut Option<&'static Kernel>, ptx: *const c_char) {
+    cuModuleLoadData: (module: *mut Option<&'static Module>, ptx: *const c_char) {
         let ptx = CStr::from_ptr(ptx).to_string_lossy();
         if release_of(&ptx).is_some_and(|release| release > CARD.driver_version) {
             return UNSUPPORTED_PTX_VERSION;
         }
-        answer(module, CARD.computes().then(|| emulator::load(&ptx)))
+        answer(module, CARD.computes().then(|| Module::load(&ptx)))
     }
     cuModuleGetFunction: (
-        function: *mut *mut Function, kernel: Option<&'static Kernel>, name: *const c_char
+        function: *mut *mut Function, module: Option<&'static Module>, name: *const c_char
     ) {
         let name = CStr::from_ptr(name).to_string_lossy().into();
-        answer(function, Box::into_raw(Box::new(Function { name, kernel, allowed_shared: 48 << 10 })))
+        answer(function, Box::into_raw(Box::new(Function { name, module, allowed_shared: 48 << 10 })))
     }
     cuFuncSetAttribute: (function: &mut Function, attribute: i32, bytes: i32) {
         const MAX_DYNAMIC_SHARED_SIZE_BYTES: i32 = 8;
@@ -125,8 +125,8 @@ export! {
             log(&format!("fault {}: {refusal}", function.name));
             return INVALID_VALUE;
         }
-        if let Some(kernel) = function.kernel {
-            emulator::run(kernel, &launch);
+        if let Some(module) = function.module {
+            emulator::run(module, &launch);
         }
         log(&format!("launch {} {}", launch.blocks() * launch.threads(), function.name))
     }

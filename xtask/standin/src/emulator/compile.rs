@@ -1,10 +1,12 @@
 //! From a kernel's CUDA source to a library of the host's, which is kept for the next run.
 
+use std::cell::Cell;
 use std::ffi::{CStr, CString};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
+use std::time::Duration;
 use std::{env, fs};
 
 use regex::Regex;
@@ -16,40 +18,79 @@ use crate::card::CARD;
 
 const HEADER: &str = include_str!("kernel.h");
 /// A local variable that nothing has set holds a pattern, and not zero.
-const FLAGS: &str = "-std=c++17 -fPIC -fwrapv -fno-strict-aliasing -fno-exceptions \
+const FLAGS: &str = "-std=c++17 -mf16c -fPIC -fwrapv -fno-strict-aliasing -fno-exceptions \
     -fno-asynchronous-unwind-tables -fno-stack-protector -fno-threadsafe-statics \
     -ftrivial-auto-var-init=pattern -pipe";
 
+/// About what optimising a kernel takes, for each byte of its source.
+const OPTIMISING: Duration = Duration::from_micros(20);
+const PLAIN: &str = "-O0";
+const OPTIMISED: &str = "-O1";
+
+static FOLDER: LazyLock<PathBuf> =
+    LazyLock::new(|| prepare().unwrap_or_else(|error| fault(0, &error.to_string())));
+
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-/// The kernel whose source has this digest.
-pub fn load(digest: &str) -> &'static Kernel {
-    // An error would only make tuning choose another kernel.
-    try_load(digest).unwrap_or_else(|error| fault(0, &format!("{digest}.cu: {error}")))
+/// Most kernels run for less time than optimising them would take, so one is only optimised once it
+/// has run for that long.
+pub struct Module {
+    file: String,
+    source: String,
+    kernel: Cell<&'static Kernel>,
+    /// `None` once it is optimised.
+    time_left: Cell<Option<Duration>>,
 }
 
-fn try_load(digest: &str) -> Result<&'static Kernel> {
-    static FOLDER: LazyLock<PathBuf> =
-        LazyLock::new(|| prepare().unwrap_or_else(|error| fault(0, &error.to_string())));
-    let sources = CARD.sources.as_ref().ok_or("STANDIN_SOURCES is not set")?;
-    let file = format!("{digest}.cu");
-    let source = planted(fs::read_to_string(sources.join(&file))?)?;
-    let library = FOLDER.join(format!("{:016x}.so", xxh3_64(source.as_bytes())));
-    let uses_tensor_cores = source.contains("mma_sync(") || source.contains("mma.sync");
+impl Module {
+    /// The one whose source has this digest.
+    pub fn load(digest: &str) -> &'static Self {
+        let file = format!("{digest}.cu");
+        // An error would only make tuning choose another kernel.
+        let module = Self::try_load(&file);
+        Box::leak(module.unwrap_or_else(|error| fault(0, &format!("{file}: {error}"))).into())
+    }
+
+    fn try_load(file: &str) -> Result<Self> {
+        let sources = CARD.sources.as_ref().ok_or("STANDIN_SOURCES is not set")?;
+        let source = planted(fs::read_to_string(sources.join(file))?)?;
+        let is_optimised = library_of(&source, OPTIMISED).exists();
+        let kernel = kernel_of(&source, file, if is_optimised { OPTIMISED } else { PLAIN })?;
+        let uses_tensor_cores = source.contains("mma_sync(") || source.contains("mma.sync");
+        crate::log(&format!("load {} {uses_tensor_cores}", kernel.name()));
+        let time_left = (!is_optimised).then(|| OPTIMISING * (HEADER.len() + source.len()) as u32);
+        Ok(Self { file: file.into(), source, kernel: kernel.into(), time_left: time_left.into() })
+    }
+
+    pub fn kernel(&self) -> &'static Kernel {
+        self.kernel.get()
+    }
+
+    pub(super) fn has_run_for(&self, time: Duration) {
+        let Some(left) = self.time_left.get() else { return };
+        self.time_left.set(left.checked_sub(time));
+        if time > left {
+            let optimised = kernel_of(&self.source, &self.file, OPTIMISED);
+            self.kernel.set(optimised.unwrap_or_else(|error| fault(0, &error.to_string())));
+        }
+    }
+}
+
+fn library_of(source: &str, level: &str) -> PathBuf {
+    FOLDER.join(format!("{:016x}{level}.so", xxh3_64(source.as_bytes())))
+}
+
+fn kernel_of(source: &str, file: &str, level: &str) -> Result<&'static Kernel> {
+    let library = library_of(source, level);
     if !library.exists() {
         let header = FOLDER.join("kernel.h").display().to_string();
-        // Only products without tensor cores spend long enough in their own code to repay it.
-        let level =
-            if source.contains("matmul_entry") && !uses_tensor_cores { "-O1" } else { "-O0" };
         let flags = [level, "-w", "-include", &header, "-shared", "-nostdlib", "-x", "c++"];
-        compile(&translate(&source, &file)?, &flags, &library)?;
+        compile(&translate(source, file)?, &flags, &library)?;
     }
     let handle = open(&CString::new(library.as_os_str().as_encoded_bytes())?, libc::RTLD_LOCAL)?;
     // SAFETY: the translation has defined it, and the library stays loaded.
     let kernel = unsafe { libc::dlsym(handle, c"emu_kernel".as_ptr()).cast::<Kernel>().as_ref() };
-    let kernel = kernel.ok_or("it has no kernel")?;
-    crate::log(&format!("load {} {uses_tensor_cores}", kernel.name()));
-    Ok(kernel)
+    Ok(kernel.ok_or("it has no kernel")?)
 }
 
 /// Makes the folder of this emulator's kernels, and lets them find what they call.

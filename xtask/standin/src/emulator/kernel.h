@@ -54,8 +54,6 @@ bool emu_barrier_arrive(void *barrier, unsigned count, emu::i64 bytes, int line)
 void emu_barrier_wait(void *barrier, bool parity, int line);
 void emu_bulk_load(void *to, const void *map, const int *corner, size_t rank, void *barrier, int line);
 
-emu::u16 emu_narrow(emu::Type, float);
-float emu_widen(emu::Type, emu::u16);
 float emu_round_to_tf32(float);
 void emu_wmma_move(emu::Fragment, void *memory, size_t stride, bool by_column, bool stores, int line);
 void emu_wmma_multiply(emu::Fragment d, emu::Fragment a, emu::Fragment b, emu::Fragment c, int line);
@@ -127,8 +125,17 @@ namespace emu {
 template <Type TYPE> struct Narrow {
     u16 bits;
     Narrow() = default;
-    template <class T> Narrow(T value) : bits(emu_narrow(TYPE, value)) {}
-    operator float() const { return emu_widen(TYPE, bits); }
+    // To the nearest, and to the even one of two. Its NaN differs from that of unwritten memory.
+    template <class T> [[gnu::always_inline]] Narrow(T given) {
+        float value = given;
+        u32 wide = __builtin_bit_cast(u32, value);
+        if (value != value) bits = 0x7fff;
+        else if (TYPE == Type::F16) bits = __builtin_bit_cast(u16, _Float16(value));
+        else bits = (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+    }
+    [[gnu::always_inline]] operator float() const {
+        return TYPE == Type::F16 ? float(__builtin_bit_cast(_Float16, bits)) : __builtin_bit_cast(float, u32(bits) << 16);
+    }
     Narrow operator-() const { return -float(*this); }
 };
 template <Type TYPE> struct alignas(4) Pair { Narrow<TYPE> x, y; };

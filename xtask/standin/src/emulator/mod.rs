@@ -26,8 +26,9 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::Mutex;
+use std::time::Instant;
 
-pub use compile::load;
+pub use compile::Module;
 
 use crate::log;
 use access::Array;
@@ -105,13 +106,15 @@ fn running() -> &'static Kernel {
     RUNNING.get().expect("a kernel is running")
 }
 
-pub fn run(kernel: &'static Kernel, launch: &Launch) {
+pub fn run(module: &Module, launch: &Launch) {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let _turn = ONE_AT_A_TIME.lock();
+    let (kernel, started) = (module.kernel(), Instant::now());
     RUNNING.set(Some(kernel));
     access::bind(kernel, launch);
     repeats::run_unless_known(kernel, launch, || threads::run_grid(kernel, launch));
     RUNNING.set(None);
+    module.has_run_for(started.elapsed());
 }
 
 fn finding(line: i32, what: &str) -> String {

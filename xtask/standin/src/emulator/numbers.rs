@@ -52,21 +52,6 @@ unsafe fn values<'a, T>(from: *const u8, count: usize) -> &'a [T] {
     unsafe { std::slice::from_raw_parts(from.cast(), count) }
 }
 
-/// To the nearest, and to the even one of two. Its NaN differs from that of unwritten memory.
-#[unsafe(no_mangle)]
-extern "C" fn emu_narrow(kind: Type, value: f32) -> u16 {
-    match kind {
-        _ if value.is_nan() => 0x7fff,
-        Type::F16 => f16::from_f32(value).to_bits(),
-        _ => bf16::from_f32(value).to_bits(),
-    }
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn emu_widen(kind: Type, bits: u16) -> f32 {
-    if kind == Type::F16 { f16::from_bits(bits).to_f32() } else { bf16::from_bits(bits).to_f32() }
-}
-
 /// `cvt.rna.tf32.f32`: to the nearest, and away from zero between two.
 #[unsafe(no_mangle)]
 pub extern "C" fn emu_round_to_tf32(value: f32) -> f32 {

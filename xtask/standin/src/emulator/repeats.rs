@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{Kernel, Launch, OfLaunch};
+use super::{Kernel, Launch, OfLaunch, text};
 
 const WORTH_KEEPING: Duration = Duration::from_millis(100);
 /// More than there are candidates.
@@ -27,7 +27,7 @@ pub fn run_unless_known(kernel: &Kernel, launch: &Launch, run: impl FnOnce()) {
         return run();
     };
     let mut digest = Xxh3::new();
-    digest.update(format!("{kernel:p} {:?} {}", launch.grid, output.start.get()).as_bytes());
+    digest.update(format!("{:?}", (text(kernel.file), launch.grid, output.start.get())).as_bytes());
     inputs.iter().for_each(|input| digest.update(input.content()));
     let digest = digest.digest128();
 
