@@ -42,7 +42,8 @@ fn stand_in_keeps_the_kernels_of_processes_that_run_side_by_side() {
         format!("train --data data --epochs 1 --out {out}-{precision} --precision {precision}")
     };
     let start = |precision| {
-        machine.vcr_train(&train("first", precision)).stderr(Stdio::null()).spawn().unwrap()
+        let mut command = machine.vcr_train(&train("first", precision));
+        command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
     };
     for mut child in ["f32", "f16"].map(start) {
         assert!(child.wait().unwrap().success());
