@@ -114,9 +114,16 @@ impl WithSimd for Rows<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
+        // As in `sum_pairs`, `vectorize` keeps the large frames apart.
         match self.op {
-            Op::Ranking(formula) => self.ranking(simd, formula),
-            Op::Alignment(settings) => self.alignment(simd, settings),
+            Op::Ranking(formula) => simd.vectorize(
+                #[inline(always)]
+                || self.ranking(simd, formula),
+            ),
+            Op::Alignment(settings) => simd.vectorize(
+                #[inline(always)]
+                || self.alignment(simd, settings),
+            ),
             Op::Ranks { alpha } | Op::RanksBackward { alpha } => self.ranks(simd, alpha as f32),
         }
     }

@@ -27,6 +27,20 @@ pub fn sum_pairs<S: Simd, const IN: usize, const OUT: usize>(
     list: &List<S>,
     pair: impl Pair<S, IN, OUT>,
     inputs: [&Column<S>; IN],
+    sums: [&mut Column<S>; OUT],
+) {
+    // This gives it a frame of its own. Unoptimised and in one frame, its uses overflow a stack.
+    list.simd.vectorize(
+        #[inline(always)]
+        || sum_blocks(list, pair, inputs, sums),
+    );
+}
+
+#[inline(always)]
+fn sum_blocks<S: Simd, const IN: usize, const OUT: usize>(
+    list: &List<S>,
+    pair: impl Pair<S, IN, OUT>,
+    inputs: [&Column<S>; IN],
     mut sums: [&mut Column<S>; OUT],
 ) {
     for block in list.blocks() {
