@@ -144,7 +144,7 @@ pub fn all() -> Vec<Case> {
             "odd-stages",
             Training { least_limit: 2e-3, ..uniter(Purpose::Tuning, &[odd_stages, TUNED]) },
         ),
-        ("real-siglip", real("siglip", "train.batch=32")),
+        ("real-siglip", real("siglip", "model.dropout=0 train.batch=32")),
         ("real-uniter", real("uniter", real_uniter)),
     ];
     let training = |(name, own)| Case { name, kind: Kind::Training(own), modes: EVERY_MODE };

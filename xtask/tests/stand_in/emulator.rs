@@ -34,6 +34,18 @@ fn stand_in_gets_the_right_products_from_the_winner_of_tuning() {
 }
 
 #[test]
+fn stand_in_of_turing_gets_the_right_products_from_its_tensor_cores() {
+    let check = "--sm 75 -- XTASK check-kernels --backend cuda --only MultiRows --only f16";
+    passes(check, "ok products by SimpleMultiRows, f16");
+}
+
+#[test]
+fn stand_in_before_hopper_is_asked_for_no_bulk_copies() {
+    let check = "--sm 80 -- XTASK check-kernels --backend cuda --only Tma --only bf16";
+    passes(check, "skipped products by SpecializedTma");
+}
+
+#[test]
 fn stand_in_fails_the_attention_with_swapped_registers_or_without_a_barrier() {
     let check = "--sm 80 -- XTASK check-kernels --backend cuda --only causal --only f32";
     passes(check, "ok causal attention");

@@ -154,30 +154,34 @@ extern "C" fn emu_wmma_multiply(d: Fragment, a: Fragment, b: Fragment, c: Fragme
     with_warp(&MULTIPLY, &mut [a, b, c, d], line);
 }
 
-/// The addresses of a lane's registers, in the instruction's order.
-#[repr(C)]
-struct Registers {
-    d: [*mut f32; 4],
-    a: [*const u32; 4],
-    b: [*const u32; 2],
-    c: [*const f32; 4],
+struct Multiply {
+    kind: Type,
+    k: usize,
+    /// The addresses of the lane's registers: 4 of d, then those of a and b, and 4 of c.
+    registers: *const *mut u32,
 }
 
-/// m16n8k8 in TF32, or m16n8k16 in a type of which a register holds two values.
+/// m16n8k8 in TF32 or f16, or m16n8k16 in 16 bits. A register holds two values of 16 bits.
 unsafe fn multiply_registers(lanes: &Lanes, line: i32) {
-    let lanes = unsafe { arguments::<(Type, &Registers)>(lanes) };
-    let (kind, packed) = (lanes[0].0, 4 / lanes[0].0.bytes());
-    // Both factors lie along k, in rows of 8 registers.
-    let (mut a, mut b, mut sums) = ([[0; 8]; 16], [[0; 8]; 8], [[0.0; 8]; 16]);
-    for (lane, (_, own)) in lanes.into_iter().enumerate() {
+    let lanes = unsafe { arguments::<Multiply>(lanes) };
+    let &Multiply { kind, k, .. } = lanes[0];
+    // Both factors lie along k, in rows of 4 or 8 registers.
+    let row = k * kind.bytes() / 4;
+    let (of_a, of_b) = (row / 2, row / 4);
+    let (mut a, mut b, mut sums) = ([0; 16 * 8], [0; 8 * 8], [[0.0; 8]; 16]);
+    for (lane, own) in lanes.into_iter().enumerate() {
         let (group, member) = (lane / 4, lane % 4);
-        for i in 0..4 {
-            a[group + i % 2 * 8][member + i / 2 * 4] = unsafe { *own.a[i] };
-            sums[group + i / 2 * 8][2 * member + i % 2] = unsafe { *own.c[i] };
+        let read = |number| unsafe { **own.registers.add(number) };
+        for i in 0..of_a {
+            a[(group + i % 2 * 8) * row + member + i / 2 * 4] = read(4 + i);
         }
-        (0..2).for_each(|i| b[group][member + 4 * i] = unsafe { *own.b[i] });
+        for i in 0..of_b {
+            b[group * row + member + 4 * i] = read(4 + of_a + i);
+        }
+        for i in 0..4 {
+            sums[group + i / 2 * 8][2 * member + i % 2] = f32::from_bits(read(4 + of_a + of_b + i));
+        }
     }
-    let k = 8 * packed;
     let (mut left, mut by_column, mut right) = ([0.0; 16 * 16], [0.0; 8 * 16], [[0.0; 8]; 16]);
     unsafe {
         kind.read_factors(a.as_ptr().cast(), &mut left[..16 * k], line);
@@ -187,23 +191,26 @@ unsafe fn multiply_registers(lanes: &Lanes, line: i32) {
         *row = std::array::from_fn(|column| by_column[column * k + term]);
     }
     multiply_add(sums.as_flattened_mut(), &left, right.as_flattened(), [16, 8, k]);
-    for (lane, (_, own)) in lanes.into_iter().enumerate() {
+    for (lane, own) in lanes.into_iter().enumerate() {
         for i in 0..4 {
-            unsafe { *own.d[i] = sums[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2] };
+            let sum = sums[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+            unsafe { **own.registers.add(i) = sum.to_bits() };
         }
     }
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn emu_mma(kind: Type, k: usize, registers: &Registers, line: i32) {
+extern "C" fn emu_mma(kind: Type, k: usize, registers: *const *mut u32, line: i32) {
     static MULTIPLY: WarpOperation = WarpOperation { run: multiply_registers, is_aligned: true };
-    if k != 32 / kind.bytes() {
-        fault(line, "not emulated: this shape of mma.sync");
-    }
-    if CARD.capability < 80 {
+    let since = match (kind, k) {
+        (Type::F16, 8) => 75,
+        (Type::Tf32, 8) | (Type::F16 | Type::Bf16, 16) => 80,
+        _ => fault(line, "not emulated: this shape of mma.sync"),
+    };
+    if CARD.capability < since {
         fault(line, "this card lacks this shape of mma.sync");
     }
-    with_warp(&MULTIPLY, &mut (kind, registers), line);
+    with_warp(&MULTIPLY, &mut Multiply { kind, k, registers }, line);
 }
 
 struct Rows {

@@ -2,6 +2,7 @@
 
 use burn::tensor::DType;
 use burn_cubecl::CubeRuntime;
+use cubecl::ir::features::Tma;
 use cubecl::ir::{ElemType, FloatKind, StorageType};
 use cubek::matmul::components::batch::{
     PartitionedBatchMatmulFamily, RowMajorGlobalPartitionMatmul,
@@ -92,6 +93,11 @@ impl Candidate {
 
     /// The error says why it does not fit this device or shape. Nothing has been launched then.
     pub fn launch<R: CubeRuntime>(self, operands: &Operands<R>) -> Result<(), String> {
+        // CubeK checks this only after the launch, when a refusal is a failure of the device.
+        let has_bulk_copies = operands.output.client.features().tma.contains(Tma::Base);
+        if matches!(self, Self::SimpleTma | Self::SpecializedTma) && !has_bulk_copies {
+            return Err("this device has no bulk copies".into());
+        }
         let Operands { left, right, output } = operands.clone();
         let (client, factors) = (&operands.output.client, left.dtype.into());
         let globals = MatmulGlobalElems { lhs: factors, rhs: factors, out: output.dtype.into() };
@@ -125,14 +131,16 @@ impl Candidate {
     }
 }
 
-/// The best way to the tensor cores for these factors. Before Ampere there is only `Cmma`, for f16.
+/// The best way to the tensor cores for these factors. Before Ampere that is `Cmma`, for f16.
 fn tensor_cores<R: CubeRuntime>(Operands { left, .. }: &Operands<R>) -> Option<TileMatmulKind> {
     let factors: StorageType = match left.dtype {
         DType::F32 => ElemType::Float(FloatKind::TF32).into(),
         dtype => dtype.into(),
     };
     let features = &left.client.features().matmul;
-    if features.mma.iter().any(|shape| shape.a_type == factors) {
+    // Turing's `Mma` has tiles half as deep, for which CubeK loads the wrong rows.
+    let is_deep = |terms: u32| terms as usize * factors.size() == 32;
+    if features.mma.iter().any(|shape| shape.a_type == factors && is_deep(shape.k)) {
         Some(TileMatmulKind::Mma)
     } else if features.cmma.iter().any(|shape| shape.a_type == factors) {
         Some(TileMatmulKind::Cmma)
