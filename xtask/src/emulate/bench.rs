@@ -23,6 +23,9 @@ const COMPARED: &str = "train.batch=4 train.epochs=1 optimizer.epsilon=1 optimiz
 const LEAST_LIMITS: [(&str, f64); 3] =
     [("worst tensor", 2e-3), ("weights", 1e-2), ("features", 2e-3)];
 
+/// The limits follow the CPU's own gap in bf16, so a case says nothing if that is larger.
+const MOST_IN_BF16: f64 = 0.25;
+
 pub struct Bench<'a> {
     /// Keeps the kernels, and the CPU's features of real data.
     pub kept: &'a Path,
@@ -30,6 +33,8 @@ pub struct Bench<'a> {
     pub inputs: &'a Path,
     /// Of this case.
     pub runs: PathBuf,
+    /// Holds the outputs of its slow launches, which its other runs may need again.
+    pub repeats: &'a Path,
     pub library: &'a Path,
     pub real_data: &'a Path,
 }
@@ -81,6 +86,11 @@ impl Bench<'_> {
                 let expected = self.side("cpu")?.train(training, "f32", &start)?;
                 let in_bf16 =
                     expected.gaps(&self.side("cpu-bf16")?.train(training, "bf16", &start)?);
+                let is_lost = |gap: &Gap| gap.figure == "gradient" && gap.size > MOST_IN_BF16;
+                ensure!(
+                    !in_bf16.iter().any(is_lost),
+                    "bf16 swamps the gradient, so no card could fail"
+                );
                 Reference::Training { start, expected: expected.into(), in_bf16 }
             }
             Kind::Command(line) => Reference::Command(self.side("cpu")?.json(line)?),
@@ -167,6 +177,7 @@ impl Side<'_> {
                 .env("STANDIN_SM", capability.to_string());
             command.env("STANDIN_EXACT", if *mode == Mode::Exact { "1" } else { "0" });
             command.env("STANDIN_CARDS", self.cards.to_string());
+            command.env("STANDIN_REPEATS", self.bench.repeats);
             // The stand-in moves the cache, and the hub's models are to stay where they are.
             let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
             let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache"))).unwrap_or_default();
@@ -205,6 +216,7 @@ impl Side<'_> {
         let (data, features) = match training.data {
             Data::Scenes => ("scenes".into(), self.bench.runs.join("cpu-features")),
             Data::Long => ("long".into(), self.bench.runs.join("cpu-features")),
+            Data::Many => ("many".into(), self.bench.runs.join("cpu-features")),
             Data::Real => (self.bench.real_data.into(), self.bench.kept.join("features")),
         };
         let mut words = self.words(&format!("{line} --preset {}{changes}", training.preset));

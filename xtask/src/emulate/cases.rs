@@ -61,6 +61,8 @@ pub enum Data {
     Scenes,
     /// The same with questions of up to 15 times their length.
     Long,
+    /// The same with eight times as many questions to train on.
+    Many,
     /// The folder of `--data`. Its features come from the CPU.
     Real,
 }
@@ -95,7 +97,7 @@ const IN_F32: &[Mode] = &[Mode::Exact, Mode::Tf32];
 const TRANSFORMER: &str = "model.width=128 model.heads=2 model.inner_width=160 model.init_std=0.08";
 const SMOLVLM: &str = "model.maps=[[0,1],[1,2]]";
 /// All 8 questions share a pass, so that the feed-forward products are large enough.
-const TUNED: &str = "model.init_std=0.06 train.batch=8 train.micro_tokens=9999";
+const TUNED: &str = "train.batch=8 train.micro_tokens=9999";
 
 pub fn all() -> Vec<Case> {
     let train = |preset, changes: &[&str]| Training {
@@ -115,9 +117,12 @@ pub fn all() -> Vec<Case> {
     let encoders = "objects.encoder=tiny/resnet text.input=features text.model=wide/bert";
     // Sequences of several tiles and cubes, with scores so far apart that the running sums are rescaled.
     let long = "model.width=64 model.heads=1 model.inner_width=64 model.init_std=0.25";
-    let tuned = "model.width=256 model.heads=4 model.inner_width=4096";
-    // Sums of 48 terms are an odd number of some kernels' stages. Others have 24,576.
-    let odd_stages = "model.width=48 model.heads=1 model.inner_width=24576";
+    let tuned = "model.width=256 model.heads=4 model.inner_width=4096 model.init_std=0.06";
+    // Sums of 48 terms are an odd number of some kernels' stages. Others have 24,576. With smaller
+    // weights the candidates are alike to it, and the gradient is only rounding.
+    let odd_stages = "model.width=48 model.heads=1 model.inner_width=24576 model.init_std=0.2";
+    // Rounding can hand a maximum to another token. Among 8 questions, one such jump is a tenth of the gradient.
+    let r2c = Training { data: Data::Many, ..train("scenes-r2c", &["train.batch=32"]) };
     let real_uniter = "text.pretrained_weights=false model.width=64 model.heads=1 model.layers=2 model.inner_width=96 \
         model.init_std=0.08 model.dropout=0 train.batch=32";
     let real = |preset, changes| Training { data: Data::Real, ..train(preset, &[changes]) };
@@ -129,7 +134,7 @@ pub fn all() -> Vec<Case> {
         ("vl-bert", train("scenes-vl-bert", &[TRANSFORMER, "model.heads=4"])),
         ("dropout", train("scenes-vl-bert", &[TRANSFORMER, dropout])),
         ("tab-vcr", train("scenes-tab-vcr", &[])),
-        ("r2c", train("scenes-r2c", &[])),
+        ("r2c", r2c),
         ("encoders", train("scenes-vanilla", &[encoders])),
         ("vit", train("scenes-vanilla", &["objects.encoder=tiny/vit"])),
         ("dinov2", train("scenes-vanilla", &["objects.encoder=tiny/dinov2"])),

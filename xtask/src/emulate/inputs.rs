@@ -13,10 +13,10 @@ use vcr_data::scenes::Scenes;
 use crate::standin::workspace;
 use crate::tensors::{self, Tensors};
 
-/// Writes `scenes`, `long`, `tiny` and `wide` to `folder`.
+/// Writes `scenes`, `long`, `many`, `tiny` and `wide` to `folder`.
 pub fn write(folder: &Path) -> Result<()> {
-    for name in ["scenes", "long"] {
-        Scenes::new(8, 4, 3, 0).write(&folder.join(name), |_| ())?;
+    for (name, questions) in [("scenes", 8), ("long", 8), ("many", 64)] {
+        Scenes::new(questions, 4, 3, 0).write(&folder.join(name), |_| ())?;
     }
     lengthen_questions(&folder.join("long/train.jsonl"))?;
     let tiny = folder.join("tiny");

@@ -50,6 +50,7 @@ impl GpuEmulate {
     pub fn run(self) -> Result<()> {
         let kept = self.work.clone().unwrap_or(workspace().join("target/emulator"));
         let (kept, library) = (std::path::absolute(kept)?, standin::library()?);
+        fs::create_dir_all(&kept)?;
         let scratch = tempfile::tempdir()?;
         if !self.command.is_empty() {
             return self.run_command(
@@ -64,19 +65,19 @@ impl GpuEmulate {
         let failures = in_parallel(self.jobs, &cases, |case| {
             let runs = kept.join("runs").join(case.name);
             _ = fs::remove_dir_all(&runs);
+            let repeats = tempfile::tempdir_in(&kept)?;
             let bench = Bench {
                 kept: &kept,
                 inputs: scratch.path(),
                 runs,
+                repeats: repeats.path(),
                 library: &library,
                 real_data: &real_data,
             };
-            self.run_case(case, &bench)
+            Ok(self.run_case(case, &bench))
         });
-        let (runs, failed) = (
-            cases.iter().map(|case| self.cards(case).len()).sum::<usize>(),
-            failures.iter().sum::<usize>(),
-        );
+        let runs: usize = cases.iter().map(|case| self.cards(case).len()).sum();
+        let failed = failures.into_iter().sum::<Result<usize>>()?;
         ensure!(runs > 0, "none of these cases has such a mode on these cards");
         ensure!(
             failed == 0,
@@ -153,6 +154,8 @@ impl GpuEmulate {
     fn run_command(&self, kept: &Path, stand_in: &StandIn) -> Result<()> {
         let mut command = Command::new(&self.command[0]);
         stand_in.emulate(&mut command, kept)?.env("STANDIN_SM", self.sm[0].to_string());
+        let repeats = tempfile::tempdir_in(kept)?;
+        command.env("STANDIN_REPEATS", repeats.path());
         command.env("STANDIN_EXACT", if self.modes == [Mode::Exact] { "1" } else { "0" });
         let status =
             command.args(&self.command[1..]).status().context("cannot start the command")?;

@@ -17,6 +17,8 @@ pub struct Card {
     pub sources: Option<PathBuf>,
     /// Where the emulator keeps its kernels. Without it, nothing is computed.
     pub emulated: Option<PathBuf>,
+    /// Where it keeps the outputs of slow launches.
+    pub repeats: Option<PathBuf>,
     pub is_exact: bool,
     pub is_reversed: bool,
 }
@@ -39,6 +41,7 @@ pub static CARD: LazyLock<Card> = LazyLock::new(|| {
         driver_version: variable("STANDIN_DRIVER", 13_000),
         sources: std::env::var_os("STANDIN_SOURCES").map(Into::into),
         emulated: std::env::var_os("STANDIN_EMULATE").map(Into::into),
+        repeats: std::env::var_os("STANDIN_REPEATS").map(Into::into),
         is_exact: variable("STANDIN_EXACT", 0) == 1,
         is_reversed: variable("STANDIN_REVERSE", 0) == 1,
     }

@@ -18,6 +18,7 @@
 //! | `STANDIN_BREAK_NCCL` | 0 | 1 makes every receive fail |
 //! | `STANDIN_COMPILE_MS` | 0 | how long a compilation takes |
 //! | `STANDIN_EMULATE` | | a folder for the kernels as compiled for the host; needs `STANDIN_SOURCES` |
+//! | `STANDIN_REPEATS` | | a folder for the outputs of slow launches, which are then not computed twice |
 //! | `STANDIN_EXACT` | 0 | 1 keeps all 23 bits in TF32 |
 //! | `STANDIN_REVERSE` | 0 | 1 runs blocks, warps and lanes from the last to the first |
 //! | `STANDIN_PLANT` | | `KERNEL\|\|\|PATTERN\|\|\|REPLACEMENT` edits the first match in such kernels' source |

@@ -20,9 +20,9 @@ pub struct Array {
     is_float: bool,
     pub is_writable: bool,
     /// An argument that is passed by value.
-    is_on_host: bool,
+    pub is_on_host: bool,
     /// Whether any thread of this launch can write to it, under this name or another.
-    can_race: Cell<bool>,
+    pub can_race: Cell<bool>,
     pub start: Cell<usize>,
     pub bytes: Cell<usize>,
 }

@@ -37,6 +37,7 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 pub struct Module {
     file: String,
     source: String,
+    pub(super) identity: u128,
     kernel: Cell<&'static Kernel>,
     /// `None` once it is optimised.
     time_left: Cell<Option<Duration>>,
@@ -59,7 +60,8 @@ impl Module {
         let uses_tensor_cores = source.contains("mma_sync(") || source.contains("mma.sync");
         crate::log(&format!("load {} {uses_tensor_cores}", kernel.name()));
         let time_left = (!is_optimised).then(|| OPTIMISING * (HEADER.len() + source.len()) as u32);
-        Ok(Self { file: file.into(), source, kernel: kernel.into(), time_left: time_left.into() })
+        let (identity, time_left) = (super::repeats::identity(&source), time_left.into());
+        Ok(Self { file: file.into(), source, identity, kernel: kernel.into(), time_left })
     }
 
     pub fn kernel(&self) -> &'static Kernel {

@@ -112,7 +112,7 @@ pub fn run(module: &Module, launch: &Launch) {
     let (kernel, started) = (module.kernel(), Instant::now());
     RUNNING.set(Some(kernel));
     access::bind(kernel, launch);
-    repeats::run_unless_known(kernel, launch, || threads::run_grid(kernel, launch));
+    repeats::run_unless_known(module, launch, || threads::run_grid(kernel, launch));
     RUNNING.set(None);
     module.has_run_for(started.elapsed());
 }
@@ -135,6 +135,7 @@ pub fn fault(line: i32, what: &str) -> ! {
 
 #[cold]
 fn undefined(line: i32, what: &'static str) {
+    repeats::HAS_FINDINGS.set(true);
     log_once("undefined", line, what);
 }
 
