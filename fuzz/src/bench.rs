@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
-use vcr_data::leaderboard::{self, Row};
+use vcr_data::leaderboard::{self, Probabilities};
 use vcr_data::scenes::Scenes;
 use vcr_data::store::{FeatureStore, Manifest, f16};
 use vcr_data::{Error, Part, Split};
@@ -33,8 +33,11 @@ impl Bench {
         let root = folder.path();
         Scenes::new(1, 2, 1, 0).write(root, |_| ()).unwrap();
         let split = Split::read(root, "val").unwrap();
-        let rows = split.records().iter().map(|record| Row::new(&record.annot_id, [[0.25; 4]; 5]));
-        leaderboard::write(&root.join(LEADERBOARD), &Vec::from_iter(rows)).unwrap();
+        let rows = split
+            .records()
+            .iter()
+            .map(|record| Probabilities::new(&record.annot_id, vec![vec![0.25; 4]; 5]));
+        leaderboard::write(&root.join(LEADERBOARD), &split, &Vec::from_iter(rows)).unwrap();
         let manifest = Manifest::new("regions", 3, 2);
         FeatureStore::fill::<Error>(&root.join("store"), &manifest, Part::WHOLE, |entries| {
             Ok(entries.map(stored_entry).collect())
@@ -66,12 +69,9 @@ impl Bench {
         let files = FILES.map(|name| (name, self.path(name))).into_iter().chain(images);
         let files =
             files.map(|(name, path)| (FILES.iter().position(|&file| file == name).unwrap(), path));
-        let checkpoints = ["uniter-fine-tuned.pt", "uniter-pre-trained.pt"].map(|name| {
-            (crate::CHECKPOINT, home.join("../crates/vcr-train/tests/originals").join(name))
-        });
-        let seeds =
-            (files.chain((crate::FIRST_SOURCE..).zip(SOURCES.map(fixture))).chain(checkpoints))
-                .map(|(choice, path)| [vec![choice as u8], fs::read(path).unwrap()].concat());
+        let seeds = files
+            .chain((crate::FIRST_SOURCE..).zip(SOURCES.map(fixture)))
+            .map(|(choice, path)| [vec![choice as u8], fs::read(path).unwrap()].concat());
         fs::create_dir_all(home.join("corpus")).unwrap();
         for (number, seed) in seeds.chain(["?Why's [0] by [1, 2]?".into()]).enumerate() {
             fs::write(home.join(format!("corpus/seed-{number}")), seed).unwrap();

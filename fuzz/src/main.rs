@@ -5,11 +5,6 @@
 
 mod bench;
 mod imports;
-// Compiling them in spares the build all the networks.
-#[path = "../../crates/vcr-models/src/weights/pickle.rs"]
-mod pickle;
-#[path = "../../crates/vcr-models/src/weights/pytorch.rs"]
-mod pytorch;
 
 use std::sync::LazyLock;
 
@@ -20,7 +15,7 @@ use vcr_data::store::{FeatureStore, Manifest};
 use vcr_data::{Metadata, Result, Sentence, Split, Task, leaderboard, read_outlines};
 
 const FIRST_SOURCE: usize = FILES.len();
-const CHECKPOINT: usize = FIRST_SOURCE + SOURCES.len();
+const TYPED: usize = FIRST_SOURCE + SOURCES.len();
 
 static BENCH: LazyLock<Bench> = LazyLock::new(Bench::new);
 
@@ -28,22 +23,10 @@ fuzz_target!(init: BENCH.seed_corpus(), |input: &[u8]| {
     let Some((&choice, bytes)) = input.split_first() else { return };
     match usize::from(choice) {
         choice @ ..FIRST_SOURCE => BENCH.with_file(FILES[choice], bytes, || _ = read(FILES[choice])),
-        choice @ ..CHECKPOINT => _ = imports::import(SOURCES[choice - FIRST_SOURCE], bytes),
-        CHECKPOINT => read_checkpoint(bytes),
+        choice @ ..TYPED => _ = imports::import(SOURCES[choice - FIRST_SOURCE], bytes),
         _ => read_typed(&String::from_utf8_lossy(bytes)),
     }
 });
-
-fn read_checkpoint(bytes: &[u8]) {
-    let Ok(file) = pytorch::TorchFile::parse(bytes) else { return };
-    for (_, view) in &file.tensors {
-        assert!(
-            file.values(view)
-                .ok()
-                .is_none_or(|values| values.len() == view.shape.iter().product::<usize>())
-        );
-    }
-}
 
 fn read(name: &str) -> Result<()> {
     let path = BENCH.path(name);

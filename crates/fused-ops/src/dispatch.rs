@@ -2,7 +2,7 @@
 //! the backend's tensors up in a list.
 
 use std::any::Any;
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::sync::LazyLock;
 
 use burn::backend::Autodiff;
@@ -36,18 +36,11 @@ pub fn target<B: Backend>() -> Option<Target> {
 /// Runs `work` with the kernels turned off on this thread. A backward pass follows its forward
 /// pass, wherever it runs.
 pub fn plain<T>(work: impl FnOnce() -> T) -> T {
-    struct Restore(bool);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            IS_PLAIN.set(self.0);
-        }
-    }
-    let _restore = Restore(IS_PLAIN.replace(true));
-    work()
+    crate::with_switch(&IS_PLAIN, true, work)
 }
 
 thread_local! {
-    static IS_PLAIN: Cell<bool> = const { Cell::new(false) };
+    static IS_PLAIN: RefCell<bool> = const { RefCell::new(false) };
 }
 
 /// A backend's way to run operations.
@@ -184,7 +177,7 @@ static KNOWN: LazyLock<Vec<Entry>> = LazyLock::new(|| {
 });
 
 fn find<B: Backend>() -> Option<(Target, Run<B>)> {
-    if IS_PLAIN.get() {
+    if IS_PLAIN.with_borrow(|value| *value) {
         return None;
     }
     KNOWN.iter().find_map(|(target, run)| Some((*target, *run.downcast_ref::<Run<B>>()?)))

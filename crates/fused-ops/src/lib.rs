@@ -15,7 +15,9 @@ pub mod lanes;
 pub mod math;
 mod matrix;
 mod operation;
+mod switch;
 
 pub use dispatch::{Kernel, Target, plain, target};
 pub use matrix::{Matrix, in_parallel};
 pub use operation::{Backward, Layout, Operation, Outputs};
+pub use switch::with_switch;

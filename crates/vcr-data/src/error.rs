@@ -49,7 +49,6 @@ fn list(problems: &[Problem]) -> String {
 
 /// One fault in a file.
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
-#[non_exhaustive]
 pub struct Problem {
     /// The file.
     pub file: String,

@@ -5,34 +5,13 @@ use std::path::Path;
 
 use crate::files::table::Table;
 use crate::files::{spreadsheet_text, write_atomically};
-use crate::{CHOICES, Error, Problem, Result, Split};
+use crate::{Error, Problem, Result, Split};
 
 const ID_COLUMN: &str = "annot_id";
 const PLAIN_ID_COLUMN: &str = "id";
 
-/// One question's probabilities.
+/// One question's row.
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Row {
-    /// The question.
-    pub annot_id: String,
-    /// Of each answer.
-    pub answers: [f64; CHOICES],
-    /// Of each rationale, under each answer in turn, since the correct one is hidden.
-    pub rationales: [[f64; CHOICES]; CHOICES],
-}
-
-impl Row {
-    /// `groups` holds the answers, then the rationales under each answer.
-    pub fn new(annot_id: &str, groups: [[f64; CHOICES]; CHOICES + 1]) -> Self {
-        let [answers, rationales @ ..] = groups;
-        Self { annot_id: annot_id.into(), answers, rationales }
-    }
-}
-
-/// A [`Row`] for any number of choices.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct Probabilities {
     /// The question.
     pub id: String,
@@ -44,13 +23,6 @@ impl Probabilities {
     /// `groups` holds the answers, then any rationales under each answer.
     pub fn new(id: &str, groups: Vec<Vec<f64>>) -> Self {
         Self { id: id.into(), groups }
-    }
-
-    /// The same as a row of VCR's leaderboard, if it has four answers and four rationales.
-    pub fn to_row(&self) -> Option<Row> {
-        let groups: Option<Vec<_>> =
-            self.groups.iter().map(|group| group[..].try_into().ok()).collect();
-        Some(Row::new(&self.id, groups?.try_into().ok()?))
     }
 }
 
@@ -74,29 +46,11 @@ fn most_choices(split: &Split) -> [usize; 2] {
     })
 }
 
-/// Writes a leaderboard file. An id that a spreadsheet would run gets a leading `'`.
-pub fn write(path: &Path, rows: &[Row]) -> Result<()> {
-    let general = |row: &Row| {
-        Probabilities::new(
-            &row.annot_id,
-            [row.answers].iter().chain(&row.rationales).map(Vec::from).collect(),
-        )
-    };
-    write_columns(path, ID_COLUMN, [CHOICES; 2], &Vec::from_iter(rows.iter().map(general)))
-}
-
-/// The same for any split. A plain dataset's ids are in the column `id`, and a question with fewer
-/// choices than others leaves cells empty.
-pub fn write_probabilities(path: &Path, split: &Split, rows: &[Probabilities]) -> Result<()> {
-    write_columns(
-        path,
-        if split.is_plain() { PLAIN_ID_COLUMN } else { ID_COLUMN },
-        most_choices(split),
-        rows,
-    )
-}
-
-fn write_columns(path: &Path, id: &str, choices: [usize; 2], rows: &[Probabilities]) -> Result<()> {
+/// Writes a leaderboard file. An id that a spreadsheet would run gets a leading `'`. A plain
+/// dataset's ids are in the column `id`, and a question with fewer choices leaves cells empty.
+pub fn write(path: &Path, split: &Split, rows: &[Probabilities]) -> Result<()> {
+    let id = if split.is_plain() { PLAIN_ID_COLUMN } else { ID_COLUMN };
+    let choices = most_choices(split);
     write_atomically(path, |file| {
         let mut csv = csv::Writer::from_writer(file);
         csv.write_record([id.to_string()].into_iter().chain(places(choices).map(column_name)))?;
@@ -110,17 +64,8 @@ fn write_columns(path: &Path, id: &str, choices: [usize; 2], rows: &[Probabiliti
 }
 
 /// Reads any tool's leaderboard file, and returns one row for each question of `split`, in the
-/// split's order. Rows and columns may come in any order, and as a spreadsheet saves them in any
-/// locale.
-pub fn read(path: &Path, split: &Split) -> Result<Vec<Row>> {
-    let rows: Option<_> =
-        read_probabilities(path, split)?.iter().map(Probabilities::to_row).collect();
-    let message = "has other choices than VCR's four and four; use `read_probabilities`";
-    rows.ok_or_else(|| Problem::new(&split.path(), message).into())
-}
-
-/// The same for any split.
-pub fn read_probabilities(path: &Path, split: &Split) -> Result<Vec<Probabilities>> {
+/// split's order. Rows and columns may come in any order, and as a spreadsheet saves them.
+pub fn read(path: &Path, split: &Split) -> Result<Vec<Probabilities>> {
     let mut table = Table::open(path, ["answer_0", "answer_1"])?;
     let names = &[ID_COLUMN, PLAIN_ID_COLUMN][..1 + usize::from(split.is_plain())];
     let header = table.header(names)?;

@@ -40,7 +40,6 @@ pub struct Needs {
 
 /// The region features that a backbone's published checkpoints were trained on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Published {
     /// Its authors' own, which have to be imported.
     ImportedFeatures,
@@ -50,7 +49,6 @@ pub enum Published {
 
 /// Pretrained weights that training leaves alone. A checkpoint holds only their fingerprint.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Frozen {
     /// A folder or a Hugging Face name.
     pub model: String,
@@ -70,7 +68,7 @@ impl Default for Needs {
             is_zero_shot: false,
             max_pieces: MAX_POSITIONS,
             has_maps: true,
-            has_shifts: true,
+            has_shifts: false,
             published: None,
             region_encoder: None,
             image_inputs: Vec::new(),

@@ -75,7 +75,8 @@ impl Reference {
         [Task::Answer, Task::Rationale(0)].map(|task| {
             let candidates =
                 record.phrasings(task).iter().map(|own| text.encode(own, regions)).collect();
-            let objects = Objects::new(&[&entry], 1, Padding::Buckets, &device);
+            let objects =
+                Objects::new(&[&entry], 1, Padding::Buckets, burn::tensor::DType::F32, &device);
             let mut input = TaskInput::new(objects, candidates, Padding::Buckets);
             let tokens = TensorData::new(tokens.to_vec(), [1, rows, tokens.len() / rows]);
             input.image_inputs.insert(IMAGE_TOKENS.into(), Tensor::from_data(tokens, &device));

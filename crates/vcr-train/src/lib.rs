@@ -30,21 +30,19 @@ mod training;
 #[doc(hidden)]
 pub use cli::Allocator;
 pub use cli::{main, print_events};
-pub use evaluation::{
-    Drops, Evaluation, Faithfulness, HeadScore, Judged, Localisation, Loss, Question, Reliance,
-    Reply, Scores, Verdict, score_file,
-};
-pub use inputs::detection::ObjectDetector;
-pub use inputs::{CheckReport, Images, SplitReport, check, prepare, prepare_part};
+use evaluation::{Drops, Faithfulness, Loss, Reliance};
+pub use evaluation::{Evaluation, Judged, Question, Reply, Scores, Verdict};
+use inputs::detection::ObjectDetector;
+#[doc(hidden)]
+pub use inputs::prepare;
+use inputs::{CheckReport, Images, check};
 pub use process::{
     Event, Interrupted, Subscription, checkpoint_on_signals, keep_freed_memory,
     keep_freed_memory_per_thread, subscribe,
 };
-pub use report::Report;
+use report::Report;
 pub use run::{Run, Source, Trained};
 pub use settings::Settings;
-pub use statistics::{Basis, Difference};
-pub use study::{Findings, Folds, Group, Study};
 pub use training::Training;
 #[doc(hidden)]
 pub use training::stepper;

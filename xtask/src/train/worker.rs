@@ -94,7 +94,16 @@ impl Worker {
     fn run_prepare<B: Backend>(&self, settings: &Settings, device: &B::Device) -> Result<Outcome> {
         let prepare = |data: &Path| {
             let features = tempfile::tempdir_in(&self.folder)?;
-            seconds(|| vcr_train::prepare::<B>(data, features.path(), settings, device).map(drop))
+            seconds(|| {
+                vcr_train::prepare::<B>(
+                    data,
+                    features.path(),
+                    settings,
+                    vcr_data::Part::WHOLE,
+                    device,
+                )
+                .map(drop)
+            })
         };
         let one = self.folder.join(WARM_UP);
         let fixed = prepare(&one)?.min(prepare(&one)?);

@@ -23,7 +23,6 @@ enum Words {
 
 /// How large a question is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Extent {
     /// The tokens of its longest candidate, plus its objects and the rows of any other input.
     pub length: usize,
@@ -44,6 +43,7 @@ pub struct Examples {
     sentences: Option<FeatureStore>,
     image_inputs: Vec<(String, FeatureStore)>,
     padding: Padding,
+    is_staged: bool,
 }
 
 impl Examples {
@@ -63,6 +63,7 @@ impl Examples {
             sentences: None,
             image_inputs: Vec::new(),
             padding: Padding::Exact,
+            is_staged: false,
         }
     }
 
@@ -92,6 +93,12 @@ impl Examples {
     pub fn with_image_input(mut self, name: &str, store: FeatureStore) -> Self {
         self.image_inputs.push((name.into(), store));
         self
+    }
+
+    /// Leaves a batch's features in f16, as they are stored, which halves what
+    /// [`into_backend`](Batch::into_backend) copies to a GPU. Call that before a model reads it.
+    pub fn staged(self, is_staged: bool) -> Self {
+        Self { is_staged, ..self }
     }
 
     /// Rounds the batches' sizes.
@@ -134,9 +141,12 @@ impl Examples {
             Words::Stored(store) => store.manifest().width,
             Words::Computed { width, .. } => *width,
         });
-        self.text
-            .input_shape(self.regions.store.manifest().width - CORNERS, word_width)
-            .with_sentence_width(self.sentences.as_ref().map(|store| store.manifest().width))
+        let sentence_width = self.sentences.as_ref().map(|store| store.manifest().width);
+        self.text.input_shape(
+            self.regions.store.manifest().width - CORNERS,
+            word_width,
+            sentence_width,
+        )
     }
 
     /// The size of every question, with its rationales under the correct answer or, without
@@ -159,25 +169,7 @@ impl Examples {
 
     /// Both tasks of labelled questions.
     pub fn batch<B: Backend>(&self, questions: &[usize], device: &B::Device) -> Result<Batch<B>> {
-        self.batch_in_type(questions, B::FloatElem::dtype(), device)
-    }
-
-    /// The same with the features left in f16, as they are stored, which halves what
-    /// [`into_backend`](Batch::into_backend) copies to a GPU. Call that before a model reads it.
-    pub fn staged_batch<B: Backend>(
-        &self,
-        questions: &[usize],
-        device: &B::Device,
-    ) -> Result<Batch<B>> {
-        self.batch_in_type(questions, DType::F16, device)
-    }
-
-    fn batch_in_type<B: Backend>(
-        &self,
-        questions: &[usize],
-        dtype: DType,
-        device: &B::Device,
-    ) -> Result<Batch<B>> {
+        let dtype = if self.is_staged { DType::F16 } else { B::FloatElem::dtype() };
         let labels =
             questions.iter().map(|&q| self.split.labels_of(q)).collect::<Result<Vec<_>>>()?;
         if let Some(Words::Stored(store)) = &self.words {
@@ -186,7 +178,7 @@ impl Examples {
                     .map(|task| self.word_entry(store, question, task))
             }));
         }
-        let objects = self.objects_in_type(questions, dtype, device)?;
+        let objects = self.objects(questions, dtype, device)?;
         let asked = |task: fn(&Labels) -> Task| {
             Vec::from_iter(questions.iter().copied().zip(labels.iter().map(task)))
         };
@@ -216,14 +208,6 @@ impl Examples {
     pub fn objects<B: Backend>(
         &self,
         questions: &[usize],
-        device: &B::Device,
-    ) -> Result<Objects<B>> {
-        self.objects_in_type(questions, B::FloatElem::dtype(), device)
-    }
-
-    fn objects_in_type<B: Backend>(
-        &self,
-        questions: &[usize],
         dtype: DType,
         device: &B::Device,
     ) -> Result<Objects<B>> {
@@ -234,9 +218,8 @@ impl Examples {
         let entries: Vec<_> = entries.iter().map(AsRef::as_ref).collect();
         let names = (questions.iter())
             .map(|&q| &split.records()[q].objects[..regions.annotated(split, q) - 1]);
-        let objects =
-            Objects::in_type(&entries, self.shape().object_width, *padding, dtype, device)
-                .with_classes(names);
+        let objects = Objects::new(&entries, self.shape().object_width, *padding, dtype, device)
+            .with_classes(names);
         Ok(if regions.has_whole_image() { objects } else { objects.without_whole_image() })
     }
 
@@ -268,7 +251,7 @@ impl Examples {
             let own = self.candidates(question, task)?;
             if candidates.len() != earlier * own.len() {
                 let message = "has another number of choices than the others in its batch; group the questions by `Extent::choices`";
-                return Err(Problem::new(&self.split.path(), message)
+                return Err(Problem::new(self.split.path(), message)
                     .on_line(self.split.records()[question].line)
                     .into());
             }
@@ -318,7 +301,7 @@ impl Examples {
             && self.split.labels_of(question)?.answer != answer
         {
             let message = "its stored word features have rationales under the correct answer only; compute the others with `Examples::with_word_encoder`";
-            return Err(Problem::new(&self.split.path(), message).into());
+            return Err(Problem::new(self.split.path(), message).into());
         }
         Ok(())
     }

@@ -42,13 +42,6 @@ pub struct InputShape {
     pub separator_id: u32,
 }
 
-impl InputShape {
-    /// The same with a vector of this width for each sentence, or with none.
-    pub fn with_sentence_width(self, sentence_width: Option<usize>) -> Self {
-        Self { sentence_width, ..self }
-    }
-}
-
 /// Everything that a model may see of one task: no label, and nothing of the other task.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -193,7 +186,6 @@ impl<B: Backend> TaskInput<B> {
 
 /// Labelled questions, with both tasks over one object list.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Batch<B: Backend> {
     /// Q→A.
     pub answers: TaskInput<B>,

@@ -1,7 +1,7 @@
 //! The object lists of a batch, and the stored entries that they come from.
 
 use burn::prelude::*;
-use burn::tensor::{DType, Element};
+use burn::tensor::DType;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
@@ -54,11 +54,7 @@ pub struct Objects<B: Backend> {
 
 impl<B: Backend> Objects<B> {
     /// Pads one [`region_entry`] per question, each with features of `width`.
-    pub fn new(entries: &[&[f16]], width: usize, padding: Padding, device: &B::Device) -> Self {
-        Self::in_type(entries, width, padding, B::FloatElem::dtype(), device)
-    }
-
-    pub(super) fn in_type(
+    pub fn new(
         entries: &[&[f16]],
         width: usize,
         padding: Padding,

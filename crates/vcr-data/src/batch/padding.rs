@@ -2,7 +2,6 @@
 
 /// Whether sizes that vary from batch to batch are rounded. It never changes a result.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Padding {
     /// No rounding: the least work.
     #[default]

@@ -16,7 +16,6 @@ const VL_BERT_NAMES: [&str; 13] = [
 
 /// A token, tied to an object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Piece {
     /// Its id in the vocabulary.
     pub id: u32,
@@ -69,7 +68,6 @@ impl Candidate {
 
 /// What a token is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Units {
     /// A whole word, to go with one row of frozen features; its id is its first piece's.
     Words,
@@ -119,11 +117,16 @@ impl TextEncoding {
     }
 
     /// The sizes of batches with this text, and with features of these widths.
-    pub fn input_shape(&self, object_width: usize, word_width: Option<usize>) -> InputShape {
+    pub fn input_shape(
+        &self,
+        object_width: usize,
+        word_width: Option<usize>,
+        sentence_width: Option<usize>,
+    ) -> InputShape {
         InputShape {
             object_width,
             word_width,
-            sentence_width: None,
+            sentence_width,
             token_ids: self.vocabulary.size()
                 + if self.units == Units::Pieces { PERSON_TOKENS } else { 0 },
             class_id: self.vocabulary.class(),

@@ -13,7 +13,6 @@ use crate::{Error, Problem, Result};
 /// A named box.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(expecting = r#"an object such as {"name": "dog", "box": [x1, y1, x2, y2]}"#)]
-#[non_exhaustive]
 pub struct Object {
     /// Its class, such as `person`.
     pub name: String,

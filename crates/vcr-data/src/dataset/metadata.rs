@@ -13,7 +13,6 @@ const MAX_FILE_MIB: u64 = 8;
 
 /// The size of an image and the boxes of its objects.
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct Metadata {
     /// In pixels.
     pub width: u32,

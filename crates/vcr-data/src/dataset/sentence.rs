@@ -7,7 +7,6 @@ use serde::de::{self, Deserialize, Deserializer, SeqAccess, Visitor};
 /// One element of a [`Sentence`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[serde(untagged)]
-#[non_exhaustive]
 pub enum Token<'a> {
     /// A word, which may be empty.
     Word(&'a str),

@@ -79,7 +79,7 @@ impl Fingerprint {
 
 /// Opens a regular file, or a link to one. Opening a pipe may wait for ever, and a device may
 /// never end.
-pub(crate) fn open(path: &Path) -> Result<File> {
+pub fn open(path: &Path) -> Result<File> {
     let attempt =
         || if path.metadata()?.is_file() { File::open(path) } else { Err(not_a_regular_file()) };
     attempt().map_err(Error::io(path))
@@ -91,10 +91,9 @@ fn not_a_regular_file() -> io::Error {
 
 /// Maps a large file into memory. No program may cut it or write into it meanwhile: reading a part
 /// that has been cut off ends the process.
-pub fn map(path: &Path) -> Result<Mmap> {
+pub(crate) fn map(path: &Path) -> Result<Mmap> {
     let file = open(path)?;
-    // SAFETY: no mapping can rule out another program's writes. We map only shards, which we replace
-    // by renaming, and PyTorch's checkpoints while they are loaded.
+    // SAFETY: no mapping can rule out another program's writes. We replace shards only by renaming.
     unsafe { Mmap::map(&file) }.map_err(Error::io(path))
 }
 

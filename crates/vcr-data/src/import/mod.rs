@@ -66,7 +66,7 @@ impl<'a> Import<'a> {
         let message =
             "is a plain dataset's, and other projects' features describe VCR; use `prepare`";
         if self.split.is_plain() {
-            Err(crate::Problem::new(&self.split.path(), message).into())
+            Err(crate::Problem::new(self.split.path(), message).into())
         } else {
             Ok(())
         }
@@ -83,7 +83,6 @@ impl<'a> Import<'a> {
 
 /// What an import has left in the features folder.
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
-#[non_exhaustive]
 pub struct Imported {
     /// The name by which a run asks for the stores.
     pub name: String,
@@ -97,7 +96,6 @@ pub struct Imported {
 
 /// How far an import has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Progress {
     /// What is under way: `files`, `tokens`, or the content of the store being written.
     pub stage: &'static str,

@@ -72,7 +72,7 @@ impl Import<'_> {
             let record = self.split.first_record_of(image);
             let message =
                 "must end in the number by which TAB-VCR's files name the image, as in \"val-12\"";
-            let problem = || Problem::new(&self.split.path(), message).on_line(record.line);
+            let problem = || Problem::new(self.split.path(), message).on_line(record.line);
             record.image_number.ok_or_else(|| problem().in_field("img_id").into())
         };
         (0..self.split.image_count()).map(number).collect()

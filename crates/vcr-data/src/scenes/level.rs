@@ -6,7 +6,6 @@ use std::str::FromStr;
 
 /// How hard generated scenes are.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Level {
     /// A few objects, named by a tag or by an attribute.
     #[default]

@@ -11,7 +11,6 @@ pub const IMPORTED: &str = "imported:";
 
 /// Where an imported store came from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Provenance {
     /// A digest of the files that were read.
     pub source_fingerprint: String,
@@ -22,7 +21,6 @@ pub struct Provenance {
 
 /// An entry's rows are always the whole image, then each annotated object, then any detections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Layout {
     /// Where the first row came from.
     pub whole_image: Origin,
@@ -35,7 +33,6 @@ pub struct Layout {
 /// Where a row's features came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
 pub enum Origin {
     /// The source holds them.
     Given,

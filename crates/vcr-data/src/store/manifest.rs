@@ -20,7 +20,6 @@ const REMEDY: &str = "delete this store to rebuild it";
 
 /// What a store holds, and what it was computed from.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
-#[non_exhaustive]
 pub struct Manifest {
     /// The version of the store format.
     pub format_version: u32,

@@ -88,9 +88,7 @@ impl Shard {
                 ("place", number_tensor(&place)?),
                 ("checksums", number_tensor(&checksums)?),
             ];
-            // A second key would make the bytes vary, since the header's keys have no fixed order.
-            let checksum = whole_checksum(cast_slice(&offsets), cast_slice(&values));
-            safetensors::serialize(tensors, Some([("checksum".into(), checksum)].into()))
+            safetensors::serialize(tensors, None)
         };
         files::write_atomically(path, |file| {
             file.write_all(&encode().map_err(std::io::Error::other)?)

@@ -7,7 +7,6 @@ const MOST_BYTES: usize = 16;
 
 /// A word, a punctuation mark or a tagged object.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Span {
     /// For a tag, a person's name or an object's class.
     pub text: String,

@@ -13,7 +13,6 @@ const NAMES: [&str; 31] = [
 
 /// What a model is asked to choose.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Task {
     /// Q→A: an answer, given the question.
     Answer,
@@ -23,7 +22,6 @@ pub enum Task {
 
 /// A word of running text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Word<'a> {
     /// The word itself or, for a tag, a person's name or an object's class.
     pub text: &'a str,
@@ -37,7 +35,6 @@ pub struct Word<'a> {
 
 /// The text of one candidate.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Phrasing<'a> {
     /// The question.
     pub question: Vec<Word<'a>>,

@@ -69,7 +69,9 @@ fn features_under_the_correct_answer_never_stand_in_for_another() {
     let examples = Examples::new(split, text.into(), regions)
         .with_word_features(open(work.r2c("val", "val").unwrap()));
     for answer in 0..4 {
-        let objects = examples.objects::<burn_flex::Flex>(&[0], &Default::default()).unwrap();
+        let objects = examples
+            .objects::<burn_flex::Flex>(&[0], burn::tensor::DType::F32, &Default::default())
+            .unwrap();
         let error = examples.task_input(&[(0, Task::Rationale(answer))], objects).err();
         assert_eq!(
             error.is_some_and(|error| error.to_string().contains("correct answer only")),

@@ -1,8 +1,6 @@
 //! Leaderboard files from other tools.
 
-use std::array::from_fn;
-
-use vcr_data::leaderboard::{self, Row};
+use vcr_data::leaderboard::{self, Probabilities};
 use vcr_data::{Result, Split};
 
 use crate::support::{Dataset, assert_refused};
@@ -11,7 +9,7 @@ use crate::support::{Dataset, assert_refused};
 pub struct Submission {
     dataset: Dataset,
     split: Split,
-    pub rows: Vec<Row>,
+    pub rows: Vec<Probabilities>,
     pub text: String,
 }
 
@@ -20,16 +18,20 @@ impl Submission {
         let split = dataset.read().unwrap();
         let rows: Vec<_> = (split.records().iter())
             .map(|record| {
-                let value = |group, choice| (20 * record.line + 4 * group + choice) as f64 / 256.0;
-                Row::new(&record.annot_id, from_fn(|group| from_fn(|choice| value(group, choice))))
+                let value = |group: usize, choice: usize| {
+                    (20 * record.line + 4 * group + choice) as f64 / 256.0
+                };
+                let groups =
+                    (0..5).map(|group| (0..4).map(|choice| value(group, choice)).collect());
+                Probabilities::new(&record.annot_id, groups.collect())
             })
             .collect();
-        leaderboard::write(&dataset.path("val.csv"), &rows).unwrap();
+        leaderboard::write(&dataset.path("val.csv"), &split, &rows).unwrap();
         let text = std::fs::read_to_string(dataset.path("val.csv")).unwrap();
         Self { dataset, split, rows, text }
     }
 
-    pub fn read(&self, bytes: impl AsRef<[u8]>) -> Result<Vec<Row>> {
+    pub fn read(&self, bytes: impl AsRef<[u8]>) -> Result<Vec<Probabilities>> {
         self.dataset.write("val.csv", bytes);
         leaderboard::read(&self.dataset.path("val.csv"), &self.split)
     }

@@ -127,7 +127,7 @@ fn damage_to_a_leaderboard_file_is_refused_or_stays_in_the_rows_it_touched() {
         let has_header = has_line(lines.next().unwrap());
         assert_eq!(rows.len(), submission.rows.len());
         for ((row, intact), line) in rows.iter().zip(&submission.rows).zip(lines) {
-            assert_eq!(row.annot_id, intact.annot_id);
+            assert_eq!(row.id, intact.id);
             assert!(row == intact || !has_line(line) || !has_header, "{text}");
         }
         accepted += 1;

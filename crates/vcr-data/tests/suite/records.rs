@@ -147,13 +147,3 @@ mod unix {
         }
     }
 }
-
-#[test]
-fn a_folder_of_parquet_files_is_told_how_to_export_them() {
-    let dataset = Dataset::new();
-    std::fs::remove_file(dataset.path("val.jsonl")).unwrap();
-    std::fs::create_dir(dataset.path("data")).unwrap();
-    dataset.write("data/validation-00000.parquet", "PAR1");
-    assert_refused(dataset.read(), &["parquet", "Rowan/vcr", "scripts/"]);
-    assert_refused(vcr_data::Split::names_in(dataset.folder()), &["parquet"]);
-}

@@ -22,11 +22,6 @@ type FindBert<'a> = &'a dyn Fn() -> Result<Option<PathBuf>>;
 trait BuiltIn {
     fn needs(&self) -> Needs;
 
-    /// `None` if it has no frozen weights of its own.
-    fn load_frozen<B: Backend>(&self, _: &Path, _: &B::Device) -> Option<Result<Model<B>>> {
-        None
-    }
-
     fn load_bert<B: Backend>(
         &self,
         folder: &Path,
@@ -47,13 +42,15 @@ trait BuiltIn {
     }
 }
 
-/// Makes [`ModelConfig`] and [`Model`] of a line per backbone.
+/// Makes [`ModelConfig`] and [`Model`] of a line per backbone. One with frozen weights is built `by`
+/// a method that loads them.
 macro_rules! backbones {
-    ($($(#[$doc:meta])* $module:ident::{$name:ident, $config:ident},)*) => {
+    (@init $config:ident, $frozen:ident, $shape:ident, $device:ident) => { $config.init($shape, $device) };
+    (@init $config:ident, $frozen:ident, $shape:ident, $device:ident, $load:ident) => { $config.$load($frozen, $device) };
+    ($($(#[$doc:meta])* $module:ident::{$name:ident, $config:ident} $(by $load:ident)?,)*) => {
         /// The settings of a built-in backbone.
         #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
         #[serde(tag = "kind", rename_all = "kebab-case")]
-        #[non_exhaustive]
         pub enum ModelConfig {
             $($(#[$doc])* $name($module::$config),)*
         }
@@ -66,24 +63,17 @@ macro_rules! backbones {
                 }
             }
 
-            /// Builds the backbone with random weights.
-            pub fn init<B: Backend>(&self, shape: &InputShape, device: &B::Device) -> Result<Model<B>> {
-                match self {
-                    $(Self::$name(config) => config.init(shape, device).map(Model::$name),)*
-                }
-            }
 
-            /// The same around the frozen weights in `folder`, for a backbone that has any.
-            pub fn init_with_frozen<B: Backend>(
+            /// Builds the backbone with random weights, around any frozen ones in the folder `frozen`.
+            pub fn init<B: Backend>(
                 &self,
-                folder: &Path,
+                frozen: &Path,
                 shape: &InputShape,
                 device: &B::Device,
             ) -> Result<Model<B>> {
-                let loaded = match self {
-                    $(Self::$name(config) => config.load_frozen(folder, device),)*
-                };
-                loaded.unwrap_or_else(|| self.init(shape, device))
+                match self {
+                    $(Self::$name(config) => backbones!(@init config, frozen, shape, device $(, $load)?).map(Model::$name),)*
+                }
             }
 
             /// What the backbone reads, and what it can do.
@@ -105,9 +95,9 @@ macro_rules! backbones {
                 }
             }
 
-            /// Like [`init_from_checkpoint`](Self::init_from_checkpoint). Where the original takes
-            /// from BERT what the file lacks, this calls `find_bert` for that BERT's folder.
-            pub fn init_from_checkpoint_and_bert<B: Backend>(
+            /// Builds a transformer from a checkpoint of its original implementation. Where that takes
+            /// from BERT what the file lacks, this calls `find_bert` for the BERT's folder.
+            pub fn init_from_checkpoint<B: Backend>(
                 &self,
                 file: &Path,
                 find_bert: impl Fn() -> Result<Option<PathBuf>>,
@@ -129,7 +119,6 @@ macro_rules! backbones {
 
             /// Any built-in backbone.
             #[derive(Module, Debug)]
-            #[non_exhaustive]
             pub enum Model<B: Backend> {
                 $($(#[$doc])* $name($module::$name<B>),)*
             }
@@ -183,22 +172,5 @@ backbones! {
     /// A small head on a frozen SigLIP.
     siglip::{Siglip, SiglipConfig},
     /// SmolVLM with LoRA adapters.
-    smolvlm::{Smolvlm, SmolvlmConfig},
-}
-
-impl ModelConfig {
-    /// Whether it reads word pieces, and can start from a BERT or a published checkpoint.
-    pub fn is_transformer(&self) -> bool {
-        self.needs().published.is_some()
-    }
-
-    /// Builds a transformer from a checkpoint of its original implementation.
-    pub fn init_from_checkpoint<B: Backend>(
-        &self,
-        file: &Path,
-        shape: &InputShape,
-        device: &B::Device,
-    ) -> Result<(Model<B>, Loaded)> {
-        self.init_from_checkpoint_and_bert(file, || Ok(None), shape, device)
-    }
+    smolvlm::{Smolvlm, SmolvlmConfig} by load,
 }

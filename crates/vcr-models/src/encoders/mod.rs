@@ -31,7 +31,6 @@ use crate::{Error, Result};
 
 /// The kinds of pretrained network that describe an image's regions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum ImageModel {
     /// For [`ResNetEncoder`] or [`MaskedEncoder`].
     ResNet,
@@ -90,7 +89,6 @@ pub trait ImageEncoder {
 
 /// Sees nothing, not even where the boxes are: for a baseline that has only the text.
 #[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
 pub struct BlindEncoder;
 
 impl RegionEncoder for BlindEncoder {
@@ -109,7 +107,6 @@ impl RegionEncoder for BlindEncoder {
 
 /// Gives only where the boxes are, for a backbone that looks at the image itself.
 #[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
 pub struct BoxEncoder;
 
 impl RegionEncoder for BoxEncoder {

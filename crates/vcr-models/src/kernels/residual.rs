@@ -1,6 +1,6 @@
 //! A decoder's residual block as one operation, which is what lets it checkpoint its gradient.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 
 use burn::prelude::*;
 use fused_ops::{Backward, Layout, Matrix, Operation, Outputs, Target};
@@ -8,20 +8,13 @@ use fused_ops::{Backward, Layout, Matrix, Operation, Outputs, Target};
 use super::{Adapted, Attention, Layer, RmsNorm, Rotary, SwiGlu};
 
 thread_local! {
-    static IS_CHECKPOINTING: Cell<bool> = const { Cell::new(false) };
+    static IS_CHECKPOINTING: RefCell<bool> = const { RefCell::new(false) };
 }
 
 /// If `is_on`, these forward passes keep only the input of each of a decoder's blocks, and their
 /// backward passes compute the rest again. The gradients are the same, in an eighth of the memory.
 pub fn with_gradient_checkpointing<T>(is_on: bool, passes: impl FnOnce() -> T) -> T {
-    struct Restore(bool);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            IS_CHECKPOINTING.set(self.0);
-        }
-    }
-    let _restore = Restore(IS_CHECKPOINTING.replace(is_on));
-    passes()
+    fused_ops::with_switch(&IS_CHECKPOINTING, is_on, passes)
 }
 
 #[derive(Clone)]
@@ -62,7 +55,7 @@ type Run<T> = fn(Step, Vec<T>) -> Outputs<T>;
 
 impl Residual {
     pub fn new(steps: Vec<Step>) -> Self {
-        Self { steps, is_checkpointed: IS_CHECKPOINTING.get() }
+        Self { steps, is_checkpointed: IS_CHECKPOINTING.with_borrow(|value| *value) }
     }
 
     fn run<T: Clone + Send + 'static>(

@@ -17,14 +17,7 @@ thread_local! {
 /// Runs forward passes between which no weight changes, such as those of one update. On a GPU,
 /// the built-in layers then cast and rearrange each weight once, and not in every pass.
 pub fn with_fixed_weights<T>(passes: impl FnOnce() -> T) -> T {
-    struct Restore(Option<HashMap<Key, Prepared>>);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            PREPARED.set(self.0.take());
-        }
-    }
-    let _restore = Restore(PREPARED.replace(Some(HashMap::new())));
-    passes()
+    fused_ops::with_switch(&PREPARED, Some(HashMap::new()), passes)
 }
 
 /// Where a kernel keeps what it has made of a weight. The default is shared with no other call.

@@ -16,7 +16,6 @@ pub const MAX_POSITIONS: usize = 512;
 /// Which of `[CLS]`'s attention maps a transformer returns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
 pub enum Maps {
     /// One: the mean over the last layer's heads.
     Last,
@@ -27,7 +26,6 @@ pub enum Maps {
 /// How a transformer's scores are trained.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
 pub enum Loss {
     /// A softmax over the choices.
     Softmax,

@@ -1,6 +1,6 @@
 //! Mixed precision. Burn has no autocast, but its casts have gradients.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 
 use burn::prelude::*;
 use burn::tensor::{DType, Element, FloatDType};
@@ -12,7 +12,6 @@ use crate::kernels::{self, Layer, Product};
 /// arithmetic of norms and softmaxes stay f32.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
-#[non_exhaustive]
 pub enum Precision {
     /// 32 bits. CUDA's tensor cores, from Ampere on, round a product's factors to TF32.
     #[default]
@@ -25,7 +24,7 @@ pub enum Precision {
 }
 
 thread_local! {
-    static CURRENT: Cell<DType> = const { Cell::new(DType::F32) };
+    static CURRENT: RefCell<DType> = const { RefCell::new(DType::F32) };
 }
 
 impl Precision {
@@ -40,20 +39,13 @@ impl Precision {
 
     /// Runs a forward pass in this precision. Its backward pass follows it.
     pub fn during<T>(self, forward: impl FnOnce() -> T) -> T {
-        struct Restore(DType);
-        impl Drop for Restore {
-            fn drop(&mut self) {
-                CURRENT.set(self.0);
-            }
-        }
-        let _restore = Restore(CURRENT.replace(self.dtype()));
-        forward()
+        fused_ops::with_switch(&CURRENT, self.dtype(), forward)
     }
 }
 
 /// That of the current precision.
 pub fn product_type() -> DType {
-    CURRENT.get()
+    CURRENT.with_borrow(|value| *value)
 }
 
 /// Casts states to the products' type, where the kernels can keep them in it. Burn's own

@@ -1,7 +1,6 @@
 //! Reading pretrained weights: a model's folder, or a file that PyTorch saved.
 
 mod names;
-mod pickle;
 mod pytorch;
 mod shards;
 
@@ -22,7 +21,6 @@ use burn_store::{
 use crate::{Error, Result};
 pub use names::Loaded;
 pub(crate) use names::Naming;
-use pytorch::TorchFile;
 use shards::SHARD_INDEX;
 pub use shards::weight_files;
 
@@ -53,34 +51,10 @@ impl Weights {
         Ok(Self { path, tensors, read: RefCell::default() })
     }
 
-    /// Reads what `torch.save` wrote, in its zip or its older format. The pickle in it is parsed
-    /// as data; nothing that it names is called.
+    /// Reads what `torch.save` wrote, in its zip or its older format.
     pub fn read_pytorch(path: &Path) -> Result<Self> {
-        let bytes = vcr_data::files::map(path)?;
         refuse_placeholder(path)?;
-        let file = Rc::new(TorchFile::parse(bytes).map_err(|fault| Error::file(path, fault))?);
-        let tensors = file.tensors.iter().map(|(name, view)| {
-            // `torch.compile` and `DataParallel` wrap a model in these.
-            let name = name.replace("_orig_mod.", "");
-            let name = name.trim_start_matches("module.");
-            let (file, view, shape) = (file.clone(), view.clone(), Shape::from(view.shape.clone()));
-            let read = Rc::new(move || match file.values(&view) {
-                Ok(values) => Ok(TensorData::new(values, view.shape.clone())),
-                Err(fault) => Err(TensorSnapshotError::DataError(fault.to_string())),
-            });
-            (
-                name.replace(".gamma", ".weight").replace(".beta", ".bias"),
-                TensorSnapshot::from_closure(
-                    read,
-                    DType::F32,
-                    shape,
-                    vec![],
-                    vec![],
-                    ParamId::new(),
-                ),
-            )
-        });
-        Ok(Self { path: path.into(), tensors: tensors.collect(), read: RefCell::default() })
+        Ok(Self { path: path.into(), tensors: pytorch::read(path)?, read: RefCell::default() })
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -211,18 +185,15 @@ impl Weights {
     }
 }
 
-/// Refuses what a clone or a download leaves in the place of a file that it did not get.
+/// Refuses what a clone leaves in the place of a file that it did not get.
 fn refuse_placeholder(path: &Path) -> Result<()> {
     let mut start = Vec::new();
-    let file = std::fs::File::open(path).and_then(|file| file.take(32).read_to_end(&mut start));
+    let file = vcr_data::files::open(path)?.take(32).read_to_end(&mut start);
     file.map_err(|error| Error::file(path, error))?;
     if start.starts_with(b"version https://git-lfs") {
         let remedy =
             "is a Git LFS pointer; run `git lfs pull` in its folder to download the weights";
         return Err(Error::file(path, remedy));
-    }
-    if start.to_ascii_lowercase().starts_with(b"<!doctype html") {
-        return Err(Error::file(path, "is a web page; download the weights that it links to"));
     }
     Ok(())
 }

@@ -20,7 +20,6 @@ const BERT_NAMES: [(&str, &str); 7] = [
 
 /// How a checkpoint has fitted its model. Tensors are named as checkpoints name them.
 #[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
 pub struct Loaded {
     /// What the file lacks, and so keeps its random values.
     pub missing: Vec<String>,

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::PossibleValuesParser;
 use clap::{Args, Parser, Subcommand};
 use vcr_data::Part;
 use vcr_data::scenes::{Level, Scenes};
@@ -15,10 +15,12 @@ use super::export::Export;
 use super::heads::Heads;
 use super::presets::Presets;
 use super::scoring::{Eval, Predict, Score};
-use super::study::{RunStudy, WriteReport};
+use super::study::WriteReport;
 use crate::backend::BackendChoice;
 use crate::run::{CONFIG, folder_of, locate};
+use crate::settings::arguments::{assignment, level, question_count};
 use crate::settings::{Align, preset_names};
+use crate::study::Study;
 use crate::{Run, Settings, Source};
 
 /// Train, evaluate and submit Visual Commonsense Reasoning models with GIST.
@@ -62,7 +64,7 @@ pub enum Command {
     /// Say how much better one run or leaderboard file is than another, and how surely
     Compare(Compare),
     /// Train variants over several seeds, and compare them
-    Study(RunStudy),
+    Study(Study),
     /// Write a web page with the scores and the maps of one or more runs
     Report(WriteReport),
     /// Answer a question about your own image, and draw the map of what was attended to
@@ -193,22 +195,6 @@ pub struct Inputs {
     /// Where feature stores are kept [default: the run's if it still exists, else features]
     #[arg(long, value_name = "DIR")]
     features: Option<PathBuf>,
-}
-
-pub fn level() -> impl TypedValueParser<Value = Level> {
-    PossibleValuesParser::new(Level::NAMES).try_map(|name| name.parse::<Level>())
-}
-
-pub fn question_count(text: &str) -> Result<usize, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|count| (1..=10_000_000).contains(count))
-        .ok_or("expected a number from 1 to 10000000")
-}
-
-pub fn assignment(text: &str) -> Result<(String, String), &'static str> {
-    let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE, such as train.batch=16")?;
-    Ok((key.trim().into(), value.trim().into()))
 }
 
 impl Setup {

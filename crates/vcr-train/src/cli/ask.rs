@@ -20,7 +20,7 @@ pub struct Ask {
     #[arg(long, value_name = "FILE")]
     image: PathBuf,
     /// The image's VCR metadata file, with its boxes
-    #[arg(long, value_name = "FILE.json", alias = "metadata")]
+    #[arg(long, value_name = "FILE.json")]
     boxes: Option<PathBuf>,
     /// An object, in pixels, such as person:40,10,220,400; can be repeated
     #[arg(long = "box", value_name = "[NAME:]X1,Y1,X2,Y2", value_parser = object, allow_hyphen_values = true)]
@@ -34,7 +34,7 @@ pub struct Ask {
     #[arg(long, value_name = "TEXT")]
     question: String,
     /// An answer to choose from; give two or more, or none to have SmolVLM write an answer and a reason
-    #[arg(long, value_name = "TEXT", alias = "choice")]
+    #[arg(long, value_name = "TEXT")]
     answer: Vec<String>,
     /// A rationale to choose from; give none, or two or more
     #[arg(long, value_name = "TEXT")]

@@ -6,10 +6,12 @@ use anyhow::Result;
 use burn::tensor::backend::AutodiffBackend;
 use serde_json::json;
 
-use super::arguments::{Inputs, question_count};
+use super::arguments::Inputs;
 use super::output::{Output, table};
+use crate::Run;
 use crate::backend::Job;
-use crate::{HeadScore, Run};
+use crate::evaluation::HeadScore;
+use crate::settings::arguments::question_count;
 
 const HEADS_SHOWN: usize = 10;
 const HEADS_SUGGESTED: usize = 4;

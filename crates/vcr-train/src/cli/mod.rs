@@ -132,7 +132,7 @@ impl Job for Prepare {
     type Output = Output;
 
     fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<Output> {
-        let stores = crate::prepare_part::<B::InnerBackend>(
+        let stores = crate::prepare::<B::InnerBackend>(
             &self.setup.data,
             &self.setup.features,
             &self.setup.settings(None)?,

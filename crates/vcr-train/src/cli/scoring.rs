@@ -156,14 +156,10 @@ impl Job for Predict {
         for run in &runs {
             let source =
                 Source { features: self.inputs.source(run, &self.split).features, ..first.clone() };
-            members.push(run.load::<B::InnerBackend>(device)?.probabilities(&source)?);
+            members.push(run.load::<B::InnerBackend>(device)?.predict(&source)?);
         }
         let rows = mean_predictions(&members);
-        leaderboard::write_probabilities(
-            &self.out,
-            &Split::read(&first.data, &self.split)?,
-            &rows,
-        )?;
+        leaderboard::write(&self.out, &Split::read(&first.data, &self.split)?, &rows)?;
         let (out, rows) = (self.out.display().to_string(), rows.len());
         Ok(Output::new(
             format!("wrote {rows} questions to {out}"),

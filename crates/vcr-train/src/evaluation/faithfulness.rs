@@ -13,7 +13,6 @@ use crate::{Evaluation, Scores};
 
 /// How far the accuracy falls when one annotated object is hidden from each task.
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
-#[non_exhaustive]
 pub struct Faithfulness {
     /// Without the object that the picked choice attends to most.
     pub most_attended: Drops,
@@ -23,7 +22,6 @@ pub struct Faithfulness {
 
 /// Accuracy with every object minus accuracy without one, as fractions.
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
-#[non_exhaustive]
 pub struct Drops {
     /// Q→A
     pub q_a: f64,

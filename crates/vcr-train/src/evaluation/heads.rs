@@ -14,7 +14,6 @@ use crate::{Loss, Source, Trained};
 /// How often the top box of a map is one that its choice tags. This counts every choice, right or
 /// wrong, that tags some of its image's objects but not all. Shares are fractions.
 #[derive(Clone, Debug, PartialEq, Serialize)]
-#[non_exhaustive]
 pub struct Localisation {
     /// The questions that were asked.
     pub questions: usize,
@@ -36,7 +35,6 @@ pub struct Localisation {
 
 /// One head's part of a [`Localisation`].
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[non_exhaustive]
 pub struct HeadScore {
     /// Counted from 0.
     pub layer: usize,
@@ -63,7 +61,7 @@ struct Hits {
 
 impl<B: Backend> Trained<B> {
     /// Measures a SmolVLM's heads on up to `most` questions, spread evenly over a labelled split.
-    pub fn localise(&self, source: &Source, most: usize) -> Result<Localisation> {
+    pub(crate) fn localise(&self, source: &Source, most: usize) -> Result<Localisation> {
         let Model::Smolvlm(first) = &self.networks.list[0] else {
             bail!("only a language model such as `smolvlm` has heads to choose from");
         };

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use burn::prelude::*;
+use burn::tensor::Element;
 use vcr_data::Task;
 use vcr_data::batch::{Batch, TaskInput};
 use vcr_data::leaderboard::Probabilities;
@@ -64,7 +65,7 @@ impl<B: Backend, M: Backbone<B>> Inference<'_, B, M> {
     pub fn predict(&self) -> Result<Vec<Probabilities>> {
         let (examples, groups) = (&self.loader.examples, self.loader.planner.inference_batches());
         let predict = |questions: &[usize], ()| {
-            let objects = examples.objects(questions, self.device)?;
+            let objects = examples.objects(questions, B::FloatElem::dtype(), self.device)?;
             let records =
                 || questions.iter().map(|&question| &examples.split().records()[question]);
             let mut rows: Vec<_> =

@@ -11,7 +11,6 @@ use crate::{Evaluation, Images, Scores};
 
 /// The scores on other pictures, and what that costs.
 #[derive(Clone, Debug, PartialEq, Serialize)]
-#[non_exhaustive]
 pub struct Reliance {
     /// What the model was shown.
     pub images: Images,
@@ -29,7 +28,6 @@ pub struct Reliance {
 
 /// Accuracy on the true pictures minus accuracy on the others, as a fraction.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[non_exhaustive]
 pub struct Loss {
     /// Over the questions.
     pub drop: f64,

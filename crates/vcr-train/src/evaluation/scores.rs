@@ -75,16 +75,9 @@ pub(crate) fn present(share: f64) -> Option<f64> {
 pub(crate) const ACCURACIES: [(&str, &str); 3] =
     [("q_a", "Q→A"), ("qa_r", "QA→R"), ("q_ar", "Q→AR")];
 
-/// Scores any tool's leaderboard file against a labelled split.
-pub fn score_file(file: &Path, data: &Path, split: &str) -> Result<Scores> {
-    let split = Split::read(data, split)?;
-    split.warnings().iter().for_each(|warning| warning!("{warning}"));
-    Ok(judge_file(file, &split)?.scores)
-}
-
 pub(crate) fn judge_file(file: &Path, split: &Split) -> Result<Evaluation> {
     let labels = split.labels()?;
-    let verdicts: Vec<_> = (leaderboard::read_probabilities(file, split)?.iter().zip(labels))
+    let verdicts: Vec<_> = (leaderboard::read(file, split)?.iter().zip(labels))
         .map(|(row, labels)| {
             [0, 1 + labels.answer].map(|group| row.groups.get(group).cloned().unwrap_or_default())
         })

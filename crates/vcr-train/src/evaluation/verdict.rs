@@ -90,7 +90,6 @@ pub(super) struct Shown {
 
 /// One question: a line of `eval --dump`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[non_exhaustive]
 #[doc(alias = "prediction")]
 pub struct Judged {
     /// Its name in the split.

@@ -10,7 +10,6 @@ use crate::process::Progress;
 
 /// What [`check`] has found.
 #[derive(Clone, Debug, Default, serde::Serialize)]
-#[non_exhaustive]
 pub struct CheckReport {
     /// The splits that are present.
     pub splits: BTreeMap<String, SplitReport>,
@@ -22,7 +21,6 @@ pub struct CheckReport {
 
 /// The valid part of one split.
 #[derive(Clone, Debug, serde::Serialize)]
-#[non_exhaustive]
 pub struct SplitReport {
     /// Questions whose record is valid.
     pub questions: usize,

@@ -39,7 +39,6 @@ impl Skip {
 /// What a model is shown in place of each image. The boxes and the text stay.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
 pub enum Images {
     /// The picture of another question, from the other half of the split
     Swapped,

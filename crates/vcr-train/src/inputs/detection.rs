@@ -30,12 +30,7 @@ pub(crate) const MODEL: &str = "facebook/detr-resnet-50";
 pub(crate) const THRESHOLD: f32 = 0.7;
 
 impl<B: Backend> ObjectDetector<B> {
-    /// Loads `facebook/detr-resnet-50`, which keeps objects with a score above 0.7.
-    pub fn new(device: &B::Device) -> Result<Self> {
-        Self::load(MODEL, THRESHOLD, device)
-    }
-
-    /// Loads another DETR, by its Hugging Face name or its folder.
+    /// Loads a DETR, by its Hugging Face name or its folder.
     pub fn load(model: &str, threshold: f32, device: &B::Device) -> Result<Self> {
         ensure!((0.0..1.0).contains(&threshold), "the threshold must be at least 0 and below 1");
         let folder = find_detector(model)?;

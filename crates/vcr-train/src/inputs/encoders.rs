@@ -40,8 +40,8 @@ impl<B: Backend> Encoders<B> {
             (Some((_, own)), _) => Some(own.clone()),
             _ if objects.imported().is_some() => None,
             _ if objects.encoder == ObjectSettings::PIXELS => Some(Arc::new(PixelEncoder)),
-            _ if objects.encoder == ObjectSettings::NONE => Some(Arc::new(BlindEncoder::default())),
-            _ if objects.encoder == ObjectSettings::BOXES => Some(Arc::new(BoxEncoder::default())),
+            _ if objects.encoder == ObjectSettings::NONE => Some(Arc::new(BlindEncoder)),
+            _ if objects.encoder == ObjectSettings::BOXES => Some(Arc::new(BoxEncoder)),
             _ if path.is_file() => {
                 Some(Arc::new(MaskedEncoder::<B>::load_checkpoint(path, device)?))
             }

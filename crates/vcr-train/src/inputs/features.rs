@@ -17,17 +17,8 @@ use crate::backend::faults;
 
 /// Computes the frozen features of every split in `data`, under the folder `features`, and
 /// returns the stores. Finished work is verified and kept, so an interrupted call can be repeated.
+/// Several processes can share the folder, each with its `part`.
 pub fn prepare<B: Backend>(
-    data: &Path,
-    features: &Path,
-    settings: &Settings,
-    device: &B::Device,
-) -> Result<Vec<PathBuf>> {
-    prepare_part::<B>(data, features, settings, Part::WHOLE, device)
-}
-
-/// Like [`prepare`], for one of several processes that share the folder `features`.
-pub fn prepare_part<B: Backend>(
     data: &Path,
     features: &Path,
     settings: &Settings,
@@ -137,12 +128,11 @@ impl<'a, B: Backend> Features<'a, B> {
             .map(|store| store.manifest().width.saturating_sub(Examples::region_store_width(0)));
         let object_width = regions.as_ref().map(|regions| regions.1.width()).or(stored);
         let word_width = words.as_ref().map(|words| words.1.width());
-        Ok(text
-            .input_shape(
-                object_width.filter(|&width| width > 0).context("the regions have no features")?,
-                word_width.or(imported.words.map(|store| store.manifest().width)),
-            )
-            .with_sentence_width(self.encoders.sentence_width()))
+        Ok(text.input_shape(
+            object_width.filter(|&width| width > 0).context("the regions have no features")?,
+            word_width.or(imported.words.map(|store| store.manifest().width)),
+            self.encoders.sentence_width(),
+        ))
     }
 
     pub fn examples(&self, split: CheckedSplit, text: Arc<TextEncoding>) -> Result<Examples> {

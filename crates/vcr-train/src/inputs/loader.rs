@@ -13,19 +13,18 @@ use crate::process::{Progress, signals};
 pub struct DataLoader {
     pub examples: Examples,
     pub planner: MicroBatchPlanner,
-    is_for_gpu: bool,
 }
 
 impl DataLoader {
     pub fn new<B: Backend>(examples: Examples, settings: &Settings) -> Self {
-        let examples =
-            examples.with_padding(if is_cpu::<B>() { Padding::Exact } else { Padding::Buckets });
+        let padding = if is_cpu::<B>() { Padding::Exact } else { Padding::Buckets };
+        let examples = examples.with_padding(padding).staged(!is_cpu::<B>());
         let planner = MicroBatchPlanner::new(&examples, &settings.train);
         // Evaluation keeps no graph, so it starts large. Training measures what it can take.
         if !is_cpu::<B>() && settings.fits_micro_batch() {
             planner.fit(usize::MAX);
         }
-        Self { planner, examples, is_for_gpu: !is_cpu::<B>() }
+        Self { planner, examples }
     }
 
     pub fn host_batches(&self, groups: &[Vec<usize>]) -> Result<Vec<Batch<Host>>> {
@@ -33,8 +32,7 @@ impl DataLoader {
     }
 
     pub fn host_batch(&self, questions: &[usize]) -> Result<Batch<Host>> {
-        let batch = if self.is_for_gpu { Examples::staged_batch } else { Examples::batch };
-        Ok(batch(&self.examples, questions, &Default::default())?)
+        Ok(self.examples.batch(questions, &Default::default())?)
     }
 
     /// Collects one result per question, in the split's order. `load` runs ahead of `run`. If a GPU

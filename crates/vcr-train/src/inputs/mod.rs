@@ -13,10 +13,10 @@ mod prefetch;
 mod sources;
 mod stores;
 
-pub use check::{CheckReport, SplitReport, check};
+pub use check::{CheckReport, check};
 pub use checked::{CheckedSplit, Images, Skip};
 pub use encoders::{Encoders, rounded, text_encoding, word_rows};
-pub use features::{Features, data_fingerprint, prepare, prepare_part, prepare_subsets};
+pub use features::{Features, data_fingerprint, prepare, prepare_subsets};
 pub use loader::DataLoader;
 pub use prefetch::prefetch;
 pub use sources::{Input, Sources, find_files};

@@ -50,10 +50,7 @@ pub struct Identity {
 
 impl Identity {
     pub fn of(run: &Run, frozen: Option<String>) -> Result<Self> {
-        let read = || {
-            let text = std::fs::read_to_string(run.tokenizer())?;
-            anyhow::Ok(serde_json::from_str(text.trim_start_matches('\u{feff}'))?)
-        };
+        let read = || anyhow::Ok(serde_json::from_slice(&std::fs::read(run.tokenizer())?)?);
         let mut json: serde_json::Value =
             read().with_context(|| run.tokenizer().display().to_string())?;
         json.sort_all_objects();

@@ -28,10 +28,7 @@ pub struct Inputs {
 
 impl Inputs {
     pub fn read(path: &Path) -> Result<Self> {
-        let read = || {
-            let text = std::fs::read_to_string(path)?;
-            anyhow::Ok(serde_json::from_str(text.trim_start_matches('\u{feff}'))?)
-        };
+        let read = || anyhow::Ok(serde_json::from_slice(&std::fs::read(path)?)?);
         read().with_context(|| format!("{} cannot be read; restore it from a copy", path.display()))
     }
 

@@ -52,7 +52,7 @@ impl Metrics {
         }
         let bytes = std::fs::read(path).with_context(|| path.display().to_string())?;
         let text = String::from_utf8_lossy(&bytes);
-        let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines());
+        let lines = (1..).zip(text.lines());
         let parse = |(number, line)| {
             serde_json::from_str(line).ok().with_context(|| {
                 format!(

@@ -156,11 +156,6 @@ impl Run {
         best.with_context(|| format!("{}: no epoch has finished", self.folder.display()))
     }
 
-    /// The validation scores after each epoch.
-    pub fn validation_history(&self) -> Result<Vec<Scores>> {
-        Ok(self.epochs()?.into_iter().map(|line| line.val).collect())
-    }
-
     /// Whether training has gone as far as the settings ask.
     pub fn is_finished(&self) -> Result<bool> {
         Ok(self.state()?.is_finished(&self.settings))

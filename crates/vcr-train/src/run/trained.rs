@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use burn::prelude::*;
 use vcr_data::batch::{Examples, InputShape, TextEncoding};
-use vcr_data::leaderboard::{self, Probabilities, Row};
+use vcr_data::leaderboard::Probabilities;
 use vcr_data::{Split, Vocabulary};
 use vcr_models::{Backbone, Model, Needs};
 
@@ -39,7 +39,7 @@ impl Run {
         );
         let model = &self.settings.model;
         self.load_declared(device, model.needs(), |shape, frozen| {
-            Ok(model.init_with_frozen(frozen, shape, device)?)
+            Ok(model.init(frozen, shape, device)?)
         })
     }
 
@@ -84,8 +84,7 @@ impl Run {
             self.inputs.sources.check_same(&sources)?;
             let text = text_encoding(&settings, &needs, Vocabulary::read(&self.tokenizer())?);
             ensure!(
-                text.input_shape(shape.object_width, shape.word_width)
-                    .with_sentence_width(shape.sentence_width)
+                text.input_shape(shape.object_width, shape.word_width, shape.sentence_width)
                     == shape,
                 "the run's tokenizer.json does not fit its inputs.json; restore them from a copy"
             );
@@ -163,11 +162,9 @@ impl<B: Backend> Trained<B> {
             let encoders = Encoders::<B>::load(&sources, &settings, &needs, device)?;
             let (_, regions) = encoders.regions.as_ref().context("imported features need a run")?;
             let text = text_encoding(&settings, &needs, Vocabulary::default());
-            let shape = text
-                .input_shape(regions.width(), None)
-                .with_sentence_width(encoders.sentence_width());
+            let shape = text.input_shape(regions.width(), None, encoders.sentence_width());
             let networks = Networks::build(&settings, &needs, false, || {
-                Ok(settings.model.init_with_frozen(sources.frozen_folder(), &shape, device)?)
+                Ok(settings.model.init(sources.frozen_folder(), &shape, device)?)
             })?;
             Ok(Self {
                 networks,
@@ -195,6 +192,7 @@ impl<B: Backend, M: Backbone<B>> Trained<B, M> {
     }
 
     /// Also measures how much the scores depend on the objects that the model attends to.
+    #[doc(hidden)]
     pub fn judge_faithfulness(&self, source: &Source) -> Result<(Evaluation, Faithfulness)> {
         let loader = self.labelled(source)?;
         let whole = self.on(&loader).evaluate()?;
@@ -203,7 +201,7 @@ impl<B: Backend, M: Backbone<B>> Trained<B, M> {
     }
 
     /// Scores the split on other `images`, and compares that with `own`, its evaluation on the true ones.
-    pub fn judge_reliance(
+    pub(crate) fn judge_reliance(
         &self,
         source: &Source,
         images: Images,
@@ -224,23 +222,7 @@ impl<B: Backend, M: Backbone<B>> Trained<B, M> {
     }
 
     /// The leaderboard's row for each question of a split, labelled or not. It never skips one.
-    pub fn predict(&self, source: &Source) -> Result<Vec<Row>> {
-        let rows = self.on(&self.unlabelled(source)?).predict()?;
-        let rows: Option<_> = rows.iter().map(Probabilities::to_row).collect();
-        rows.context(
-            "these questions have other choices than VCR's four and four; use `predict_to`",
-        )
-    }
-
-    /// Writes those rows as CSV, for any numbers of choices, and counts them.
-    pub fn predict_to(&self, source: &Source, file: &Path) -> Result<usize> {
-        let loader = self.unlabelled(source)?;
-        let rows = self.on(&loader).predict()?;
-        leaderboard::write_probabilities(file, loader.examples.split(), &rows)?;
-        Ok(rows.len())
-    }
-
-    pub(crate) fn probabilities(&self, source: &Source) -> Result<Vec<Probabilities>> {
+    pub fn predict(&self, source: &Source) -> Result<Vec<Probabilities>> {
         self.on(&self.unlabelled(source)?).predict()
     }
 

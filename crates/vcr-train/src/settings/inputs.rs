@@ -42,7 +42,6 @@ impl ObjectSettings {
 /// How a ResNet describes a region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
 pub enum Pooling {
     /// R2C's way: the mean over its box.
     Box,
@@ -77,7 +76,6 @@ impl TextSettings {
 /// What a model reads of the text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
 pub enum TextInput {
     /// Ids in a vocabulary of the training split's words.
     Learnt,

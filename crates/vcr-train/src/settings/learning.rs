@@ -37,7 +37,6 @@ section! {
 /// A similarity of attention maps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
 pub enum Align {
     /// No alignment: the baseline.
     None,
@@ -67,7 +66,6 @@ impl Align {
 /// How the alignment loss sets the correct choice against the wrong ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
 pub enum Criterion {
     /// A softmax over the choices.
     CrossEntropy,
@@ -118,7 +116,6 @@ section! {
 /// When to trade time for memory. It changes no result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
 pub enum Checkpointing {
     /// On a GPU that cannot otherwise hold an update in one pass.
     Auto,
@@ -163,7 +160,6 @@ section! {
 /// An optimiser.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-#[non_exhaustive]
 pub enum OptimizerKind {
     /// Weight decay is added to every gradient.
     Adam,
@@ -196,7 +192,6 @@ section! {
 /// What the learning rate does after its warm-up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
 pub enum ScheduleKind {
     /// It stays.
     Constant,

@@ -27,6 +27,7 @@ impl Settings {
         let (preset, mut needs) = (self.model.needs(), Needs::default());
         (needs.units, needs.published) = (preset.units, preset.published);
         (needs.reads_sentences, needs.reads_text) = (preset.reads_sentences, preset.reads_text);
+        needs.has_shifts = preset.has_shifts;
         needs
     }
 

@@ -19,6 +19,7 @@ macro_rules! section {
     };
 }
 
+pub(crate) mod arguments;
 mod inputs;
 mod learning;
 mod limits;

@@ -18,7 +18,6 @@ pub type Outcomes = BTreeMap<u64, Vec<f64>>;
 
 /// One mean minus another, as a fraction.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[non_exhaustive]
 pub struct Difference {
     /// Always the difference of the two sides' means.
     pub mean: f64,
@@ -33,7 +32,6 @@ pub struct Difference {
 /// The sources of chance that an interval allows for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
 pub enum Basis {
     /// The choice of images. A side has one seed, so the seeds' spread is left out.
     Images,

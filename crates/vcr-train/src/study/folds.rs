@@ -14,28 +14,13 @@ use super::plan::Plan;
 use crate::Settings;
 use crate::inputs::{CheckedSplit, Skip, prepare_subsets};
 
-/// How to cross-validate. Each fold is tested once; the next is val, and the others are trained on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Folds {
-    pub(super) count: usize,
-    pub(super) group: Group,
-}
-
 /// Which questions always share a fold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-#[non_exhaustive]
 pub enum Group {
     /// Those whose images' names are the same up to an @, as VCR's stills of one clip are
     Clip,
     /// Those about one image
     Image,
-}
-
-impl Folds {
-    /// `count` must be 3 or more.
-    pub fn new(count: usize, group: Group) -> Self {
-        Self { count, group }
-    }
 }
 
 impl Group {
@@ -49,7 +34,8 @@ impl Group {
     }
 }
 
-/// The datasets of a cross-validation, once they are written.
+/// The datasets of a cross-validation. Each fold is tested once; the next is val, and the others are
+/// trained on.
 pub struct Dealt {
     /// Its val split has every question, fold by fold.
     pub pool: PathBuf,
@@ -58,7 +44,8 @@ pub struct Dealt {
 }
 
 impl Dealt {
-    pub fn write(study: &Study, plan: &Plan, Folds { count, group }: Folds) -> Result<Self> {
+    pub fn write(study: &Study, plan: &Plan, count: usize) -> Result<Self> {
+        let group = study.group;
         ensure!(
             plan.configs
                 .iter()
@@ -68,7 +55,8 @@ impl Dealt {
         );
         let read = |name| {
             anyhow::Ok(
-                CheckedSplit::read_labelled(&study.data, name, &study.features, plan.skip())?.split,
+                CheckedSplit::read_labelled(study.data(), name, &study.features, plan.skip())?
+                    .split,
             )
         };
         let splits = [read("train")?, read("val")?];
@@ -113,7 +101,7 @@ impl Dealt {
                     write_atomically(&path, |file| file.write_all(text.as_bytes()))?;
                 }
             }
-            shared.iter().try_for_each(|name| link(&study.data.join(name), &folder.join(name)))
+            shared.iter().try_for_each(|name| link(&study.data().join(name), &folder.join(name)))
         };
         let dealt = Self {
             pool: root.join("all"),

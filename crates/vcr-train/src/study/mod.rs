@@ -14,41 +14,80 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use burn::tensor::backend::AutodiffBackend;
+use clap::builder::PossibleValuesParser;
 use vcr_data::files::printable;
-use vcr_data::scenes::Scenes;
+use vcr_data::scenes::{Level, Scenes};
 use vcr_data::{Part, Split};
 
 use crate::report::{RESULT_FILES, Report};
+use crate::settings::arguments::{assignment, level, question_count};
+use crate::settings::preset_names;
 use crate::{Interrupted, Settings};
 use design::Design;
 use folds::Dealt;
-pub use folds::{Folds, Group};
+use folds::Group;
 use job::Job;
 use plan::Plan;
 use rounds::{Round, TUNING_FILE};
 
-/// A study that is about to start, or to go on.
+/// A study that is about to start, or to go on. Its fields are the options of the command.
+#[derive(clap::Args)]
 pub struct Study {
+    /// alignment, reattention, lambda, backbones, paper, controls, or a TOML file
+    #[arg(value_name = "NAME|FILE")]
     name: String,
-    data: PathBuf,
-    out: PathBuf,
+    /// The dataset folder
+    #[arg(long, value_name = "DIR", required_unless_present = "scenes")]
+    data: Option<PathBuf>,
+    /// In place of a dataset, draw scenes of this level anew for each seed
+    #[arg(long, value_name = "LEVEL", value_parser = level(), conflicts_with_all = ["data", "folds"])]
+    scenes: Option<Level>,
+    /// The train, val and test questions of those scenes [default: 6000 600 1200]
+    #[arg(long, value_name = "N", num_args = 3, value_parser = question_count, conflicts_with = "data")]
+    sizes: Vec<usize>,
+    /// Cross-validate over train and val, in this many folds
+    #[arg(long, value_name = "K", value_parser = clap::value_parser!(u32).range(3..=100), conflicts_with = "split")]
+    folds: Option<u32>,
+    /// Which questions share a fold
+    #[arg(long, value_enum, default_value = "clip", requires = "folds")]
+    group: Group,
+    /// The folder for the runs and the results; runs that it has finished are skipped
+    #[arg(long, value_name = "DIR")]
+    pub out: PathBuf,
+    /// Where feature stores are kept
+    #[arg(long, value_name = "DIR", default_value = "features")]
     features: PathBuf,
+    /// The base preset [default: the file's; else scenes-vanilla for generated scenes, else vanilla]
+    #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(preset_names()))]
     preset: Option<String>,
+    /// Seeds 0 to N - 1 [default: the file's, else 3]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1000))]
     seeds: Option<u32>,
-    overrides: Vec<(String, String)>,
-    split: Option<String>,
-    part: Part,
+    /// Add this to every seed
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = clap::value_parser!(u32).range(..=1_000_000_000))]
     first_seed: u32,
+    /// Seeds for each candidate of a variant that is tuned [default: the file's, else 2]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1000))]
     tuning_seeds: Option<u32>,
-    scenes: Option<Scenes>,
-    folds: Option<Folds>,
-    tests_faithfulness: bool,
-    pictures: Vec<String>,
+    /// Also test each run's attention, as eval --faithfulness does
+    #[arg(long)]
+    faithfulness: bool,
+    /// A question whose picture the page must hold; can be repeated
+    #[arg(long, value_name = "ID")]
+    picture: Vec<String>,
+    /// Change one setting of every run; can be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = assignment)]
+    set: Vec<(String, String)>,
+    /// The split to report on [default: test if it has labels, else val]
+    #[arg(long)]
+    split: Option<String>,
+    /// Do only every n-th run, for one of n processes; the last to end writes the results
+    #[arg(long, value_name = "i/n")]
+    pub shard: Option<Part>,
 }
 
 /// How a study has ended.
 #[derive(Default)]
-#[non_exhaustive]
 pub struct Findings {
     /// The comparison; absent while other shards still have runs to finish, or if all failed.
     pub report: Option<Report>,
@@ -61,96 +100,26 @@ pub struct Findings {
 }
 
 impl Study {
-    /// `name` is `alignment`, `reattention`, `lambda`, `backbones`, `paper`, `controls`, or the path of a TOML file.
-    pub fn new(name: impl Into<String>, data: impl Into<PathBuf>, out: impl Into<PathBuf>) -> Self {
-        let (preset, seeds, overrides, split) = Default::default();
-        let (name, data, out) = (name.into(), data.into(), out.into());
-        Self {
-            name,
-            data,
-            out,
-            features: "features".into(),
-            preset,
-            seeds,
-            overrides,
-            split,
-            part: Part::WHOLE,
-            first_seed: 0,
-            tuning_seeds: None,
-            scenes: None,
-            folds: None,
-            tests_faithfulness: false,
-            pictures: Vec::new(),
-        }
+    fn data(&self) -> &Path {
+        self.data.as_deref().unwrap_or(Path::new(""))
     }
 
-    /// The folder of feature stores, in place of `features`.
-    pub fn with_features(self, features: impl Into<PathBuf>) -> Self {
-        Self { features: features.into(), ..self }
-    }
-
-    /// The base preset, in place of the file's or the dataset's default.
-    pub fn with_preset(self, preset: Option<String>) -> Self {
-        Self { preset, ..self }
-    }
-
-    /// This many seeds, counted from 0.
-    pub fn with_seeds(self, seeds: Option<u32>) -> Self {
-        Self { seeds, ..self }
-    }
-
-    /// Settings for every run, as [`Settings::with`] takes them.
-    pub fn with_settings(self, overrides: Vec<(String, String)>) -> Self {
-        Self { overrides, ..self }
-    }
-
-    /// The split to report on. The default is `test` if it has labels, and otherwise `val`.
-    pub fn with_split(self, split: Option<String>) -> Self {
-        Self { split, ..self }
-    }
-
-    /// Does only a share of the runs. The last share to end writes the results.
-    pub fn with_part(self, part: Part) -> Self {
-        Self { part, ..self }
-    }
-
-    /// Adds this to every seed, to get away from those that have chosen any setting.
-    pub fn with_first_seed(self, first_seed: u32) -> Self {
-        Self { first_seed, ..self }
-    }
-
-    /// Trains each candidate of a tuned variant with this many seeds, in place of 2.
-    pub fn with_tuning_seeds(self, tuning_seeds: Option<u32>) -> Self {
-        Self { tuning_seeds, ..self }
-    }
-
-    /// In place of the dataset, each seed draws scenes of its own, of this size and level.
-    pub fn with_scenes(self, scenes: Option<Scenes>) -> Self {
-        Self { scenes, ..self }
-    }
-
-    /// Cross-validates over the train and val splits, and reports on all their questions.
-    pub fn with_folds(self, folds: Option<Folds>) -> Self {
-        Self { folds, ..self }
-    }
-
-    /// Also tests whether each run's attention is [faithful](crate::Faithfulness).
-    pub fn with_faithfulness(self, tests_faithfulness: bool) -> Self {
-        Self { tests_faithfulness, ..self }
-    }
-
-    /// As [`Report::with_pictures`].
-    pub fn with_pictures(self, pictures: Vec<String>) -> Self {
-        Self { pictures, ..self }
+    fn scenes(&self) -> Option<Scenes> {
+        let sized = match self.sizes[..] {
+            [.., train, val, test] => Scenes::new(train, val, test, 0),
+            _ => Scenes::default(),
+        };
+        Some(sized.with_level(self.scenes?))
     }
 
     /// Notes the plan, trains what is missing, and writes the tables and `report.html`.
-    pub fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<Findings> {
+    pub fn finish<B: AutodiffBackend>(&self, device: &B::Device) -> Result<Findings> {
         let (title, plan) = self.plan()?;
-        note!("{}", plan.describe(self.folds.map_or(1, |folds| folds.count)));
+        note!("{}", plan.describe(self.folds.unwrap_or(1) as usize));
         self.check_folder()?;
-        let dealt = self.folds.map(|folds| Dealt::write(&self, &plan, folds)).transpose()?;
-        let rounds = Round::all(&self, &plan, dealt.as_ref())?;
+        let dealt =
+            self.folds.map(|count| Dealt::write(self, &plan, count as usize)).transpose()?;
+        let rounds = Round::all(self, &plan, dealt.as_ref())?;
         std::fs::create_dir_all(self.out.join("runs"))
             .with_context(|| self.out.display().to_string())?;
         let split = &rounds[0].reporting[0].split;
@@ -164,7 +133,7 @@ impl Study {
         // Says whether there is enough to go on with.
         let mut finish = |jobs: Vec<Job>, purpose: &str| {
             let (finished, to_do): (Vec<_>, Vec<_>) =
-                self.part.of(&jobs).partition(|job| job.is_finished());
+                self.shard.unwrap_or(Part::WHOLE).of(&jobs).partition(|job| job.is_finished());
             note!("{} finished, {} to do; {purpose}", finished.len(), to_do.len());
             if let Some(dealt) = dealt.as_ref().filter(|_| !to_do.is_empty()) {
                 dealt.prepare::<B::InnerBackend>(&plan, &self.features, device)?;
@@ -172,7 +141,10 @@ impl Study {
             findings.skipped += finished.len();
             findings.train::<B>(&to_do, device)?;
             let done = jobs.iter().filter(|job| job.is_finished()).count();
-            anyhow::Ok(done > 0 && (self.part == Part::WHOLE || done == jobs.len()))
+            anyhow::Ok(
+                done > 0
+                    && (self.shard.is_none_or(|part| part == Part::WHOLE) || done == jobs.len()),
+            )
         };
         let tuning: Vec<_> = rounds.iter().flat_map(|round| round.tuning_jobs(&plan)).collect();
         if !tuning.is_empty() && !finish(tuning, "tuning on val")? {
@@ -188,19 +160,15 @@ impl Study {
         if !plan.tuning_seeds.is_empty() {
             rounds::write_tuning(&self.out, &plan, &choices)?;
         }
-        let mut report = results::report(&self, title, &plan, rounds, &choices, dealt.as_ref())?;
+        let mut report = results::report(self, title, &plan, rounds, &choices, dealt.as_ref())?;
         report.failed_runs = findings.failed.len();
-        let report = report.with_pictures(&self.pictures)?;
+        let report = report.with_pictures(&self.picture)?;
         report.write_results(&self.out)?;
         Ok(Findings { report: Some(report), ..findings })
     }
 
     fn plan(&self) -> Result<(String, Plan)> {
-        let Self { name, preset, data, overrides, scenes, folds, .. } = self;
-        ensure!(
-            folds.is_none() || (scenes.is_none() && self.split.is_none()),
-            "a cross-validation makes its own splits of one dataset; give it no scenes and no split"
-        );
+        let (Self { name, preset, set: overrides, scenes, .. }, data) = (self, self.data());
         let fallback = if scenes.is_some() {
             "scenes-vanilla".into()
         } else {

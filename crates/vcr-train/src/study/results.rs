@@ -36,14 +36,14 @@ pub fn report(
 
     let split = pool.unwrap_or_else(|| rounds.swap_remove(0).reporting.swap_remove(0).split);
     let questions = split.records().len();
-    let (scope, clusters) = if let Some(folds) = study.folds {
-        let (name, count, group) = (dataset_name(&study.data), folds.count, folds.group.name());
-        let clusters = Clusters::new(split.records().iter().map(|record| folds.group.of(record)));
+    let (scope, clusters) = if let Some(count) = study.folds {
+        let (name, group) = (dataset_name(study.data()), study.group.name());
+        let clusters = Clusters::new(split.records().iter().map(|record| study.group.of(record)));
         (
             format!("{questions} questions of {name}, cross-validated in {count} folds by {group}"),
             Some(clusters),
         )
-    } else if let Some(scenes) = study.scenes {
+    } else if let Some(scenes) = study.scenes() {
         let scope = format!(
             "{questions} {} questions of {} scenes, drawn anew for each seed",
             split.name(),
@@ -51,7 +51,7 @@ pub fn report(
         );
         (scope, (plan.seeds.len() == 1).then(|| Clusters::by_image(&split)))
     } else {
-        (scope_of(&split, &study.data), Some(Clusters::by_image(&split)))
+        (scope_of(&split, study.data()), Some(Clusters::by_image(&split)))
     };
     let tables = plan.tables.iter().map(|table| {
         let rows =

@@ -28,15 +28,13 @@ impl Round {
     pub fn all(study: &Study, plan: &Plan, dealt: Option<&Dealt>) -> Result<Vec<Self>> {
         let round = |data: &Path, out: &Path, split: &str| {
             let open = |seeds, split| {
-                let places = places(study.scenes, data, out, seeds).into_iter();
+                let places = places(study.scenes(), data, out, seeds).into_iter();
                 places
                     .map(|place| Site::open(study, plan, place, split))
                     .collect::<Result<Vec<_>>>()
             };
             let mut reporting = open(&plan.seeds, split)?;
-            reporting
-                .iter_mut()
-                .for_each(|site| site.tests_faithfulness = study.tests_faithfulness);
+            reporting.iter_mut().for_each(|site| site.tests_faithfulness = study.faithfulness);
             Ok(Self { tuning: open(&plan.tuning_seeds, "val")?, reporting })
         };
         if let Some(dealt) = dealt {
@@ -48,14 +46,14 @@ impl Round {
         }
         let has_labelled_test = || {
             study.scenes.is_some()
-                || Split::read_leniently(&study.data, "test")
+                || Split::read_leniently(study.data(), "test")
                     .is_ok_and(|(test, _)| test.labels().is_ok())
         };
         let split = study
             .split
             .as_deref()
             .unwrap_or_else(|| if has_labelled_test() { "test" } else { "val" });
-        Ok(vec![round(&study.data, &study.out, split)?])
+        Ok(vec![round(study.data(), &study.out, split)?])
     }
 
     pub fn tuning_jobs(&self, plan: &Plan) -> Vec<Job<'_>> {

@@ -110,13 +110,13 @@ impl<'a> Start<'a> {
         let Settings { model, train, .. } = self.settings;
         let file = match &self.weights {
             Weights::Random | Weights::Run(..) => {
-                return Ok(model.init_with_frozen(self.sources.frozen_folder(), shape, device)?);
+                return Ok(model.init(self.sources.frozen_folder(), shape, device)?);
             }
             Weights::Bert(folder) => return Ok(model.init_from_bert(folder, shape, device)?),
             Weights::Published(file) => file,
         };
         let (model, loaded) =
-            model.init_from_checkpoint_and_bert(file, || self.find_bert(), shape, device)?;
+            model.init_from_checkpoint(file, || self.find_bert(), shape, device)?;
         ensure!(
             train.epochs > 0 || loaded.missing.is_empty(),
             "{}: these tensors are missing, so the model would be partly untrained: {}; train it, or name a fine-tuned checkpoint",

@@ -40,7 +40,7 @@ impl<B: AutodiffBackend> Stepper<B> {
         let device = &devices[0];
         crate::backend::check_device::<B>(settings.train.precision, device)?;
         let frozen = Path::new(&settings.text.model);
-        let build = || Ok(settings.model.init_with_frozen(frozen, &examples.shape(), device)?);
+        let build = || Ok(settings.model.init(frozen, &examples.shape(), device)?);
         let networks = Networks::build(settings, &settings.model.needs(), false, build)?;
         let objective = Objective::new(&settings.align, None);
         let (learning_rate, lambda) = (settings.optimizer.learning_rate, settings.align.lambda);

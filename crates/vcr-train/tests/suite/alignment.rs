@@ -41,7 +41,7 @@ fn trains_attention_alone(similarity: impl Similarity<Cpu> + Clone) {
     for preset in ALIGNED {
         let _turn = seeded::<Cpu>(&device);
         let config = Settings::preset(preset).unwrap().model;
-        let mut model = config.init::<Cpu>(&examples.shape(), &device).unwrap();
+        let mut model = config.init::<Cpu>("".as_ref(), &examples.shape(), &device).unwrap();
         let mut attention = model.collect(None, None, true);
         attention.retain(|tensor| is_attention(&tensor.full_path()));
         assert!(!attention.is_empty());
@@ -120,7 +120,7 @@ fn maps_sum_to_one_and_are_zero_on_padding() {
     ] {
         let _turn = seeded::<Flex>(&device);
         let config = Settings::preset(preset).unwrap().with(key, value).unwrap().model;
-        let model = config.init::<Flex>(&examples.shape(), &device).unwrap();
+        let model = config.init::<Flex>("".as_ref(), &examples.shape(), &device).unwrap();
         let maps = model.forward(&batch.rationales).maps.unwrap();
         let [_, choices, per_choice, objects] = maps.dims();
         assert_eq!(per_choice > 1, value == "all");

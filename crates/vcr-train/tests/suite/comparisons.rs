@@ -14,9 +14,9 @@ fn write_file(sandbox: &Sandbox, name: &str, hit: impl Fn(usize) -> bool) {
         let labels = record.labels.unwrap();
         let mut groups = [picking(labels.rationale); 5];
         groups[0] = picking(labels.answer + usize::from(!hit(question)));
-        leaderboard::Row::new(&record.annot_id, groups)
+        leaderboard::Probabilities::new(&record.annot_id, groups.map(Vec::from).into())
     });
-    leaderboard::write(&sandbox.path(name), &Vec::from_iter(rows)).unwrap();
+    leaderboard::write(&sandbox.path(name), &split, &Vec::from_iter(rows)).unwrap();
 }
 
 /// From SciPy 1.17 on each image's sum of gains: `bootstrap(method="percentile")` with 200,000

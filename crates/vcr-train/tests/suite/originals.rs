@@ -70,7 +70,10 @@ impl Original {
     fn load(&self, file: &str) -> (Model<Flex>, Loaded) {
         let (file, device) = (self.sandbox.path(file), Default::default());
         let _turn = seeded::<Flex>(&device);
-        self.settings.model.init_from_checkpoint(&file, &self.examples.shape(), &device).unwrap()
+        self.settings
+            .model
+            .init_from_checkpoint(&file, || Ok(None), &self.examples.shape(), &device)
+            .unwrap()
     }
 
     fn expected(&self, file: &str) -> Value {
@@ -291,8 +294,12 @@ fn a_damaged_pytorch_file_never_panics() {
         let is_refused = |name: &str| {
             let path = sandbox.path(name);
             let has_cnn = MaskedEncoder::<Flex>::load_checkpoint(&path, &device).is_ok();
-            let model =
-                settings.model.init_from_checkpoint::<Flex>(&path, &examples.shape(), &device);
+            let model = settings.model.init_from_checkpoint::<Flex>(
+                &path,
+                || Ok(None),
+                &examples.shape(),
+                &device,
+            );
             model.is_err() || (file.ends_with(".model") && !has_cnn)
         };
         assert!(!is_refused(file));

@@ -155,7 +155,7 @@ fn it_trains_resumes_and_is_evaluated() {
         .with_boxes(file(&record.metadata_fn));
     let (asked, predicted) =
         (trained.ask(&question).unwrap(), trained.predict(&run.source("val")).unwrap());
-    crate::support::assert_close(&asked.answers.probabilities, &predicted[0].answers, 1e-5);
+    crate::support::assert_close(&asked.answers.probabilities, &predicted[0].groups[0], 1e-5);
 }
 
 #[test]
@@ -193,9 +193,11 @@ fn a_backbone_is_not_held_to_the_limits_of_its_presets_model() {
     assert!(settings.validate().is_err());
     Training::<Cpu>::new(sandbox.path("data"), sandbox.path("run"), settings, &device)
         .with_features(sandbox.path("features"))
-        .run_with(|shape| Ok(uniter.init::<Cpu>(shape, &device)?))
+        .run_with(|shape| Ok(uniter.init::<Cpu>("".as_ref(), shape, &device)?))
         .unwrap();
     let run = Run::open(sandbox.path("run")).unwrap();
-    let trained = run.load_with(&device, |shape| Ok(uniter.init::<Flex>(shape, &device)?)).unwrap();
+    let trained = run
+        .load_with(&device, |shape| Ok(uniter.init::<Flex>("".as_ref(), shape, &device)?))
+        .unwrap();
     assert_eq!(trained.evaluate(&run.source("val")).unwrap(), run.validation_scores().unwrap());
 }

@@ -59,7 +59,7 @@ impl Original {
         sandbox.write("tiny.toml", format!("preset = \"paper-{name}\"\n{model}"));
         let config = Settings::read(&sandbox.path("tiny.toml")).unwrap().model;
         let _turn = seeded::<Cpu>(&Default::default());
-        let mut model = config.init(&examples.shape(), &Default::default()).unwrap();
+        let mut model = config.init("".as_ref(), &examples.shape(), &Default::default()).unwrap();
         let mut weights = SafetensorsStore::from_file(sandbox.path(&file(name, ".safetensors")))
             .skip_enum_variants(true);
         assert!(model.load_from(&mut weights).unwrap().unused.is_empty());

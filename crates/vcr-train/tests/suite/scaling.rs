@@ -16,8 +16,8 @@ use crate::support::{ALIGNED, PLAIN_STEPS, PRESETS, Sandbox, assert_close, seede
 #[test]
 fn a_staged_batch_is_half_as_large_and_arrives_the_same() {
     let (examples, device) = (Sandbox::new().examples(), Default::default());
-    let staged = examples.staged_batch::<Flex>(&[0, 5], &device).unwrap();
     let expected = examples.batch::<Flex>(&[0, 5], &device).unwrap().answers.objects.features;
+    let staged = examples.staged(true).batch::<Flex>(&[0, 5], &device).unwrap();
     let sent = staged.answers.objects.features.to_data();
     assert_eq!(2 * sent.bytes.len(), expected.to_data().bytes.len());
     let arrived = staged.into_backend::<Flex>(&device).rationales.objects.features;
@@ -87,7 +87,11 @@ fn shapes_rounded_for_a_gpu_give_the_same_prediction() {
     let (exact, rounded) = (sandbox.examples(), sandbox.examples().with_padding(Padding::Buckets));
     for preset in PRESETS {
         let _turn = seeded::<Flex>(&device);
-        let model = Settings::preset(preset).unwrap().model.init::<Flex>(&exact.shape(), &device);
+        let model = Settings::preset(preset).unwrap().model.init::<Flex>(
+            "".as_ref(),
+            &exact.shape(),
+            &device,
+        );
         let predict = |examples: &Examples, questions: &[usize]| {
             let input = examples.batch::<Flex>(questions, &device).unwrap().rationales;
             let prediction = model.as_ref().unwrap().forward(&input);

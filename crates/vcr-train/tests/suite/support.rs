@@ -12,7 +12,7 @@ use serde_json::Value;
 use vcr_data::batch::{Examples, TextEncoding, Units};
 use vcr_data::scenes::Scenes;
 use vcr_data::store::{FeatureStore, Manifest};
-use vcr_data::{Split, Vocabulary};
+use vcr_data::{Part, Split, Vocabulary};
 use vcr_train::Settings;
 
 /// The backbones with attention. They have no batch norm either.
@@ -191,7 +191,13 @@ impl Sandbox {
     pub fn examples(&self) -> Examples {
         let (data, settings) = (self.path("data"), Settings::preset(PRESETS[0]).unwrap());
         let (features, device) = (self.path("features"), Default::default());
-        let stores = vcr_train::prepare::<burn_flex::Flex>(&data, &features, &settings, &device);
+        let stores = vcr_train::prepare::<burn_flex::Flex>(
+            &data,
+            &features,
+            &settings,
+            Part::WHOLE,
+            &device,
+        );
         let store = &stores.unwrap()[0];
         let regions = FeatureStore::open(store, &Manifest::read(store).unwrap()).unwrap();
         let split = Split::read(&data, "train").unwrap();

@@ -71,7 +71,6 @@ impl AnnotatedImage {
 
 /// What decoding every image of a split has found.
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct ImageCheck {
     /// Everything that is wrong, each under the line of a record that it affects.
     pub problems: Vec<Problem>,
@@ -183,7 +182,7 @@ impl Split {
         field: &str,
         message: impl std::fmt::Display,
     ) -> Problem {
-        Problem::new(&self.path(), message).on_line(record.line).in_field(field)
+        Problem::new(self.path(), message).on_line(record.line).in_field(field)
     }
 
     fn load(&self, record: &Record) -> Result<Loaded, Vec<Problem>> {
@@ -241,7 +240,7 @@ impl Split {
             [x(column), y(row), x(column + 1), y(row + 1)]
         });
         let boxes = if let Boxes::Listed(boxes) = &record.boxes { &boxes[..] } else { &grid };
-        let metadata = Metadata::of_boxes(size, boxes, &self.path()).map_err(|problem| {
+        let metadata = Metadata::of_boxes(size, boxes, self.path()).map_err(|problem| {
             let field = problem.field.as_deref().unwrap_or_default().replace("boxes", "objects");
             problem.on_line(record.line).in_field(field)
         })?;

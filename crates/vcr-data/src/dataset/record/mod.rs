@@ -18,7 +18,6 @@ pub const CHOICES: usize = 4;
 
 /// A question about an image, with its choices.
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct Record {
     /// Where it stands in its file, counted from 1.
     pub line: usize,
@@ -57,7 +56,6 @@ pub(crate) enum Boxes {
 
 /// The indices of the correct choices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Labels {
     /// The correct answer.
     pub answer: usize,

@@ -45,8 +45,7 @@ impl Split {
         let names: Vec<_> =
             SPLITS.into_iter().filter(|name| file_of(folder, name).exists()).collect();
         if names.is_empty() {
-            refuse_parquet(folder)?;
-            let remedy = "found no train.jsonl, val.jsonl or test.jsonl here, and no such .csv; name the folder that holds them";
+            let remedy = "found no train.jsonl, val.jsonl or test.jsonl here, and no such .csv; name the folder that holds them. Parquet files must be exported to those first";
             return Err(Problem::new(folder, remedy).into());
         }
         Ok(names)
@@ -63,9 +62,6 @@ impl Split {
     /// a whole, such as having no valid record, is an error.
     pub fn read_leniently(folder: &Path, name: &str) -> Result<(Self, Vec<Problem>)> {
         let path = file_of(folder, name);
-        if !path.exists() {
-            refuse_parquet(folder)?;
-        }
         let (mut reader, mut lines_by_id) = (Reader::open(&path, folder)?, HashMap::new());
         let (mut records, mut problems, mut left_out) = (Vec::new(), Vec::new(), 0);
         while !records.is_empty() || problems.len() < HOPELESS_PROBLEMS {
@@ -155,8 +151,8 @@ impl Split {
     }
 
     /// Its file.
-    pub fn path(&self) -> PathBuf {
-        self.path.clone()
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     /// Whether it is a plain dataset's, and not in VCR's format.
@@ -212,7 +208,7 @@ impl Split {
         record.labels.ok_or_else(|| {
             let message =
                 "is missing, and training and scoring need labels; `predict` works without them";
-            Problem::new(&self.path(), message)
+            Problem::new(self.path(), message)
                 .on_line(record.line)
                 .in_field(record.key("answer_label"))
                 .into()
@@ -230,24 +226,6 @@ impl Split {
         );
         (copies > 0).then_some(warning).into_iter().collect()
     }
-}
-
-/// VCR's release on the hub keeps its parquet files one or two folders down.
-fn refuse_parquet(folder: &Path) -> Result<()> {
-    fn has_parquet(folder: &Path, depth: usize) -> bool {
-        // A folder of images has far more entries, and no need to be searched.
-        let mut paths =
-            folder.read_dir().into_iter().flatten().flatten().take(50).map(|e| e.path());
-        paths.any(|path| {
-            path.extension().is_some_and(|end| end == "parquet")
-                || (depth > 0 && has_parquet(&path, depth - 1))
-        })
-    }
-    if has_parquet(folder, 2) {
-        let remedy = "holds parquet files; export them to .jsonl files and vcr1images/ with the script in the scripts/ folder of the hub's dataset Rowan/vcr";
-        return Err(Problem::new(folder, remedy).into());
-    }
-    Ok(())
 }
 
 /// Refuses a record that has rationales where the first has none, or the other way round.

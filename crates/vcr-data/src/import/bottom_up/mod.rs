@@ -55,7 +55,7 @@ impl Import<'_> {
             match (read(&annotated)?, read(&detections)?) {
                 (Some(annotated), detections) => ImageRegions::given(annotated, detections, image),
                 (None, Some(detections)) => ImageRegions::derived(detections, image),
-                (None, None) => Err(Place::whole(&self.split.path())
+                (None, None) => Err(Place::whole(self.split.path())
                     .refuse("has nothing to import; give annotated boxes, detections or both")),
             }
         })

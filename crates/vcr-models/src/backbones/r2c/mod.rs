@@ -29,7 +29,6 @@ const OWN_AFFINITY: f64 = 16.0;
 /// The settings of an [`R2c`]. The default is the published size.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 #[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
 pub struct R2cConfig {
     /// The width of object vectors and token states; each LSTM direction has half.
     pub width: usize,
@@ -67,7 +66,7 @@ impl Default for R2cConfig {
 
 impl super::BuiltIn for R2cConfig {
     fn needs(&self) -> Needs {
-        Needs { has_shifts: false, ..Needs::default() }
+        Needs::default()
     }
 }
 

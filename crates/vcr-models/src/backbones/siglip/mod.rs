@@ -33,7 +33,6 @@ const VECTOR_CUES: usize = 7;
 /// The settings of a [`Siglip`] head.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 #[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
 pub struct SiglipConfig {
     /// The width that SigLIP's vectors are projected to.
     pub width: usize,
@@ -56,7 +55,6 @@ impl super::BuiltIn for SiglipConfig {
             reads_word_features: false,
             reads_sentences: true,
             is_zero_shot: true,
-            has_shifts: false,
             ..Needs::default()
         }
     }

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use burn::prelude::*;
-use vcr_data::batch::{InputShape, Units};
+use vcr_data::batch::Units;
 
 use super::adapters::Adapter;
 use super::chat::Chat;
@@ -13,12 +13,11 @@ use super::llama::{Llama, LlamaConfig};
 use super::{Frozen, Smolvlm, Tags};
 use crate::encoders::TokenGrid;
 use crate::error::require;
-use crate::{Error, Model, Needs, Result};
+use crate::{Needs, Result};
 
 /// The settings of a [`Smolvlm`].
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 #[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
 pub struct SmolvlmConfig {
     /// The rank of each adapter.
     pub rank: usize,
@@ -45,17 +44,8 @@ impl crate::backbones::BuiltIn for SmolvlmConfig {
             reads_text: true,
             reads_word_features: false,
             is_zero_shot: true,
-            has_shifts: false,
             ..Needs::default()
         }
-    }
-
-    fn load_frozen<B: Backend>(
-        &self,
-        folder: &Path,
-        device: &B::Device,
-    ) -> Option<Result<Model<B>>> {
-        Some(self.load(folder, device).map(Model::Smolvlm))
     }
 }
 
@@ -77,11 +67,6 @@ impl SmolvlmConfig {
             require(value.is_finite() && value > 0.0, key, "must be above 0")?;
         }
         Ok(())
-    }
-
-    pub(crate) fn init<B: Backend>(&self, _: &InputShape, _: &B::Device) -> Result<Smolvlm<B>> {
-        let message = "is \"smolvlm\", which has no random form; build it with `init_with_frozen`";
-        Err(Error::Setting { key: "kind", message: message.into() })
     }
 
     /// Loads the decoder in `folder`, and gives it adapters that change nothing yet.

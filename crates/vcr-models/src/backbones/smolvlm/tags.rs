@@ -7,7 +7,6 @@ use super::chat::{Part, Token};
 /// How a tag is written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
 pub enum Tags {
     /// A person's name, or an object's class.
     Names,

@@ -16,7 +16,6 @@ use crate::{Backbone, Needs, Prediction, Result};
 /// The settings of a [`TabVcr`]. The default is the published size.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 #[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
 pub struct TabVcrConfig {
     /// The width of object vectors and token states; each LSTM direction has half.
     pub width: usize,
@@ -48,7 +47,7 @@ impl Default for TabVcrConfig {
 
 impl super::BuiltIn for TabVcrConfig {
     fn needs(&self) -> Needs {
-        Needs { has_maps: false, has_shifts: false, ..Needs::default() }
+        Needs { has_maps: false, ..Needs::default() }
     }
 }
 

@@ -34,20 +34,31 @@ impl BuiltIn for UniterConfig {
     fn needs(&self) -> Needs {
         Needs {
             reads_word_features: false,
+            has_shifts: true,
             published: Some(Published::ImportedFeatures),
             ..Needs::default()
         }
     }
 
+    /// Builds the model with the text embeddings, first layers and pooler of the BERT in `folder`.
+    ///
+    /// As in UNITER, the answer's and the rationale's types start as copies of type 0, and the
+    /// added tokens start at random.
     fn load_bert<B: Backend>(
         &self,
         folder: &Path,
         shape: &InputShape,
         device: &B::Device,
     ) -> Result<Model<B>> {
-        self.init_from_bert(folder, shape, device).map(Model::Uniter)
+        let model = self.init(shape, device)?;
+        let own = (model.embeddings, model.layers, model.pooler);
+        let (embeddings, layers, pooler) =
+            self.as_bert(shape.token_ids).load_text_side(folder, own, &GROWN_TYPES, device)?;
+        Ok(Model::Uniter(Uniter { embeddings, layers, pooler, ..model }))
     }
 
+    /// Builds the model from a `.pt` file: pre-trained, second-stage or fine-tuned. Tables that
+    /// VCR has not grown yet grow as in `load_bert`.
     fn load_checkpoint<B: Backend>(
         &self,
         file: &Path,
@@ -55,37 +66,6 @@ impl BuiltIn for UniterConfig {
         shape: &InputShape,
         device: &B::Device,
     ) -> Result<(Model<B>, Loaded)> {
-        let (model, loaded) = self.init_from_checkpoint(file, shape, device)?;
-        Ok((Model::Uniter(model), loaded))
-    }
-}
-
-impl UniterConfig {
-    /// Builds the model with the text embeddings, first layers and pooler of the BERT in `folder`.
-    ///
-    /// As in UNITER, the answer's and the rationale's types start as copies of type 0, and the
-    /// added tokens start at random.
-    pub fn init_from_bert<B: Backend>(
-        &self,
-        folder: &Path,
-        shape: &InputShape,
-        device: &B::Device,
-    ) -> Result<Uniter<B>> {
-        let model = self.init(shape, device)?;
-        let own = (model.embeddings, model.layers, model.pooler);
-        let (embeddings, layers, pooler) =
-            self.as_bert(shape.token_ids).load_text_side(folder, own, &GROWN_TYPES, device)?;
-        Ok(Uniter { embeddings, layers, pooler, ..model })
-    }
-
-    /// Builds the model from a `.pt` file: pre-trained, second-stage or fine-tuned. Tables that
-    /// VCR has not grown yet grow as in [`init_from_bert`](Self::init_from_bert).
-    pub fn init_from_checkpoint<B: Backend>(
-        &self,
-        file: &Path,
-        shape: &InputShape,
-        device: &B::Device,
-    ) -> Result<(Uniter<B>, Loaded)> {
         let mut weights = Weights::read_pytorch(file)?;
         // VILLA's code does the same on every load.
         weights.rename("bert.", "uniter.");
@@ -106,6 +86,7 @@ impl UniterConfig {
         if self.tag_grounding || self.mark_regions {
             notes.push("the published checkpoints know no tag grounding; the preset `paper-uniter` has none".into());
         }
-        NAMING.load(weights, model, notes)
+        let (model, loaded) = NAMING.load(weights, model, notes)?;
+        Ok((Model::Uniter(model), loaded))
     }
 }

@@ -24,7 +24,6 @@ use sequences::{REGION_TYPE, SPECIALS, Sequences, TYPES};
 /// The settings of a [`Uniter`]. The default is UNITER-base.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 #[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
 pub struct UniterConfig {
     /// The width of a token's state.
     pub width: usize,

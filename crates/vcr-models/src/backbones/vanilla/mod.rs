@@ -22,7 +22,6 @@ const NORM_EPSILON: f64 = 1e-5;
 /// The settings of a [`Vanilla`] model. The default is the paper's size.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 #[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
 pub struct VanillaConfig {
     /// The width of object vectors and token states; each LSTM direction has half.
     pub width: usize,
@@ -57,7 +56,7 @@ impl Default for VanillaConfig {
 
 impl super::BuiltIn for VanillaConfig {
     fn needs(&self) -> Needs {
-        Needs { has_shifts: false, ..Needs::default() }
+        Needs::default()
     }
 }
 

@@ -16,7 +16,6 @@ use crate::masked_softmax;
 /// Which steps of re-attention are learnt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
 pub enum Attention {
     /// Both the object-wise and the token-wise step.
     Full,

@@ -41,21 +41,26 @@ impl BuiltIn for VlBertConfig {
             reads_word_features: false,
             // The boxes and the end take a position each.
             max_pieces: MAX_POSITIONS - 1,
-            has_shifts: false,
             published: Some(Published::OwnCnn),
             ..Needs::default()
         }
     }
 
+    /// Builds the model with the text embeddings, first layers and pooler of the BERT in `folder`.
     fn load_bert<B: Backend>(
         &self,
         folder: &Path,
         shape: &InputShape,
         device: &B::Device,
     ) -> Result<Model<B>> {
-        self.init_from_bert(folder, shape, device).map(Model::VlBert)
+        let model = self.init(shape, device)?;
+        let own = (model.embeddings, model.layers, model.pooler);
+        let (embeddings, layers, pooler) =
+            self.as_bert(shape.token_ids).load_text_side(folder, own, &[0, 1], device)?;
+        Ok(Model::VlBert(VlBert { embeddings, layers, pooler, ..model }))
     }
 
+    /// The file's CNN is for [`MaskedEncoder`](crate::encoders::MaskedEncoder) to load.
     fn load_checkpoint<B: Backend>(
         &self,
         file: &Path,
@@ -63,44 +68,6 @@ impl BuiltIn for VlBertConfig {
         shape: &InputShape,
         device: &B::Device,
     ) -> Result<(Model<B>, Loaded)> {
-        let (model, loaded) = self.read_checkpoint(file, find_bert, shape, device)?;
-        Ok((Model::VlBert(model), loaded))
-    }
-}
-
-impl VlBertConfig {
-    /// Builds the model with the text embeddings, first layers and pooler of the BERT in `folder`.
-    pub fn init_from_bert<B: Backend>(
-        &self,
-        folder: &Path,
-        shape: &InputShape,
-        device: &B::Device,
-    ) -> Result<VlBert<B>> {
-        let model = self.init(shape, device)?;
-        let own = (model.embeddings, model.layers, model.pooler);
-        let (embeddings, layers, pooler) =
-            self.as_bert(shape.token_ids).load_text_side(folder, own, &[0, 1], device)?;
-        Ok(VlBert { embeddings, layers, pooler, ..model })
-    }
-
-    /// Builds the model from a `.model` file, pre-trained or fine-tuned. Its CNN is for
-    /// [`MaskedEncoder`](crate::encoders::MaskedEncoder) to load.
-    pub fn init_from_checkpoint<B: Backend>(
-        &self,
-        file: &Path,
-        shape: &InputShape,
-        device: &B::Device,
-    ) -> Result<(VlBert<B>, Loaded)> {
-        self.read_checkpoint(file, &|| Ok(None), shape, device)
-    }
-
-    fn read_checkpoint<B: Backend>(
-        &self,
-        file: &Path,
-        find_bert: FindBert,
-        shape: &InputShape,
-        device: &B::Device,
-    ) -> Result<(VlBert<B>, Loaded)> {
         let mut weights = Weights::read_pytorch(file)?;
         let is_fine_tuned = weights.rename("vlbert._module.", "vlbert.");
         NAMING.check_sizes(&weights, &self.as_bert(shape.token_ids))?;
@@ -130,9 +97,12 @@ impl VlBertConfig {
             );
             notes.push("`vlbert.pooler` is BERT's".into());
         }
-        NAMING.load(weights, self.init(shape, device)?, notes)
+        let (model, loaded) = NAMING.load(weights, self.init(shape, device)?, notes)?;
+        Ok((Model::VlBert(model), loaded))
     }
+}
 
+impl VlBertConfig {
     fn adapt_pretrained<B: Backend>(
         &self,
         weights: &mut Weights,

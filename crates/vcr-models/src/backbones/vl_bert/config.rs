@@ -7,7 +7,6 @@ use crate::layers::{BertConfig, Loss, Maps};
 /// The settings of a [`VlBert`](super::VlBert). The default is the published base model.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 #[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
 pub struct VlBertConfig {
     /// The width of a token's state.
     pub width: usize,

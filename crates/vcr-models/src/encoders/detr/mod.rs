@@ -32,7 +32,6 @@ const NAMES: [(&str, &str); 6] = [
 
 /// An object that a [`Detector`] has found.
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct Detection {
     /// Its class.
     pub name: String,

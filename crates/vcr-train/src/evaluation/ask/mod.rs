@@ -120,8 +120,14 @@ impl<B: Backend, M: Backbone<B>> Trained<B, M> {
             id.check_sizes(&features, [rows * width].into_iter())?;
             own_inputs.push((&id.name, rounded(features.remove(0)), width));
         }
-        let objects = Objects::new(&[&entry], encoder.width(), Padding::Exact, &self.device)
-            .with_classes([&record.objects[..image.regions.len() - 1]]);
+        let objects = Objects::new(
+            &[&entry],
+            encoder.width(),
+            Padding::Exact,
+            burn::tensor::DType::F32,
+            &self.device,
+        )
+        .with_classes([&record.objects[..image.regions.len() - 1]]);
 
         let input_of = |record: &Record, task| {
             let phrasings = record.phrasings(task);

@@ -52,7 +52,7 @@ impl Question {
     }
 
     /// Adds the objects that `detector` finds.
-    pub fn with_detections<B: Backend>(self, detector: &ObjectDetector<B>) -> Result<Self> {
+    pub(crate) fn with_detections<B: Backend>(self, detector: &ObjectDetector<B>) -> Result<Self> {
         let question = self.loaded()?;
         let found = detector.detect(&[question.image()?.0.pixels])?.remove(0);
         let found = found.into_iter().map(|found| Object::new(found.name, found.corners));
