@@ -18,10 +18,13 @@ mod process;
 
 pub mod backend;
 mod cli;
+mod drawing;
 mod evaluation;
+mod export;
 mod inputs;
 mod report;
 mod run;
+mod scores;
 pub mod settings;
 mod statistics;
 mod study;
@@ -31,7 +34,7 @@ mod training;
 pub use cli::Allocator;
 pub use cli::{main, print_events};
 use evaluation::{Drops, Faithfulness, Loss, Reliance};
-pub use evaluation::{Evaluation, Judged, Question, Reply, Scores, Verdict};
+pub use evaluation::{Evaluation, Judged, Question, Reply, Trained, Verdict};
 use inputs::detection::ObjectDetector;
 #[doc(hidden)]
 pub use inputs::prepare;
@@ -41,7 +44,8 @@ pub use process::{
     keep_freed_memory_per_thread, subscribe,
 };
 use report::Report;
-pub use run::{Run, Source, Trained};
+pub use run::{Run, Source};
+pub use scores::Scores;
 pub use settings::Settings;
 pub use training::Training;
 #[doc(hidden)]

@@ -52,7 +52,7 @@ pub enum Command {
     Prepare(Prepare),
     /// Turn the feature files of another project into feature stores
     #[command(subcommand)]
-    Import(super::import::Source),
+    Import(super::import::ImportCommand),
     /// Compute any missing features, then train a run
     Train(Train),
     /// Score a run's best checkpoint, or an ensemble of runs

@@ -13,10 +13,11 @@ use vcr_data::Split;
 use super::arguments::Inputs;
 use super::output::{Output, table};
 use crate::backend::Job;
-use crate::evaluation::{ACCURACIES, judge_file, mean};
+use crate::evaluation::judge_file;
 use crate::inputs::Skip;
 use crate::report::wording;
 use crate::run::CONFIG;
+use crate::scores::{ACCURACIES, mean};
 use crate::statistics::{Clusters, Difference, Outcomes};
 use crate::{Evaluation, Run, Source};
 

@@ -16,8 +16,8 @@ use vcr_models::encoders::Detection;
 use super::output::{Output, check_free, check_name, unused_path};
 use crate::ObjectDetector;
 use crate::backend::Job;
+use crate::drawing::{HEAT, draw_box, save};
 use crate::inputs::detection::{MODEL, THRESHOLD};
-use crate::report::drawing::{HEAT, draw_box, save};
 
 const PICTURE_SIDE: u32 = 1080;
 

@@ -14,7 +14,7 @@ use crate::inputs::{CheckedSplit, Skip, Sources};
 use crate::process::Progress;
 
 #[derive(Subcommand)]
-pub enum Source {
+pub enum ImportCommand {
     /// UNITER's and VILLA's LMDB databases
     Uniter {
         #[command(flatten)]
@@ -86,7 +86,7 @@ pub struct Target {
     name: Option<String>,
 }
 
-impl Source {
+impl ImportCommand {
     pub fn import(&self) -> Result<Output> {
         let (Self::Uniter { target, .. }
         | Self::BottomUp { target, .. }

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use comfy_table::{CellAlignment, Table};
 use serde_json::{Value, json};
 
-use crate::evaluation::{ACCURACIES, present};
+use crate::scores::{ACCURACIES, present};
 use crate::{CheckReport, Drops, Faithfulness, Images, Loss, Reliance, Scores};
 
 pub struct Output {
@@ -105,7 +105,9 @@ impl Output {
             [only] => Some(only.to_string()),
             [first, ..] => Some(format!("{} problems; the first: {first}", report.problems.len())),
         };
-        lines.extend(failure.is_none().then(|| "no problems".into()));
+        if failure.is_none() {
+            lines.push("no problems".into());
+        }
         Self { failure, ..Self::new(lines.join("\n"), json!(report)) }
     }
 }

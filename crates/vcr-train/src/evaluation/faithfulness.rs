@@ -7,8 +7,8 @@ use vcr_data::files::Fingerprint;
 use vcr_models::Backbone;
 
 use super::inference::Inference;
-use super::scores::is_absent;
 use super::verdict::top;
+use crate::scores::is_absent;
 use crate::{Evaluation, Scores};
 
 /// How far the accuracy falls when one annotated object is hidden from each task.

@@ -6,9 +6,9 @@ use serde::Serialize;
 use vcr_data::batch::{Batch, Piece, TaskInput};
 use vcr_models::{Backbone, Model, smolvlm::Smolvlm};
 
-use super::mean;
 use super::verdict::top;
 use crate::backend::Host;
+use crate::scores::mean;
 use crate::{Loss, Source, Trained};
 
 /// How often the top box of a map is one that its choice tags. This counts every choice, right or

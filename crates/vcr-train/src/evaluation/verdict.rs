@@ -1,17 +1,11 @@
 //! What a model has made of a question: a probability and an attention map for each choice.
 
-use std::path::Path;
-
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use burn::prelude::*;
 use serde::{Deserialize, Serialize};
 use vcr_data::batch::TaskInput;
-use vcr_data::files::write_atomically;
-use vcr_data::{Record, Split, Task};
+use vcr_data::{Record, Task};
 use vcr_models::Prediction;
-
-use crate::Scores;
-use crate::statistics::Clusters;
 
 /// One task of one question.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -69,25 +63,6 @@ impl Verdict {
     }
 }
 
-/// A run's scores on a labelled split, with what they were computed from.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Evaluation {
-    /// The scores.
-    pub scores: Scores,
-    /// Each question, in the split's order.
-    pub questions: Vec<Judged>,
-    pub(super) shown: Vec<Shown>,
-}
-
-/// What a question is about, as numbers that equal those of others about the same.
-#[derive(Clone, Debug, PartialEq)]
-pub(super) struct Shown {
-    pub file: usize,
-    /// A plain dataset may list other objects in the same file.
-    pub objects: usize,
-}
-
 /// One question: a line of `eval --dump`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[doc(alias = "prediction")]
@@ -124,67 +99,6 @@ impl Judged {
         let [answer, rationale] = self.hits();
         [answer, rationale, answer && rationale]
     }
-}
-
-impl Evaluation {
-    /// `verdicts` holds Q→A and QA→R for each of the split's questions.
-    pub(crate) fn new(split: &Split, verdicts: Vec<[Verdict; 2]>) -> Result<Self> {
-        let questions: Vec<_> = (split.records().iter().zip(split.labels()?).zip(verdicts))
-            .map(|((record, labels), [answers, rationales])| Judged {
-                annot_id: record.annot_id.clone(),
-                answer_label: labels.answer,
-                rationale_label: labels.rationale,
-                evidence_object: record.evidence,
-                answers,
-                rationales,
-            })
-            .collect();
-        let files = Clusters::by_image(split);
-        let shown =
-            |question| Shown { file: files.of(question), objects: split.image_of(question) };
-        let shown: Vec<_> = (0..questions.len()).map(shown).collect();
-        Ok(Self { scores: Scores::new(questions.iter().zip(&shown)), questions, shown })
-    }
-
-    /// Writes one JSON object per question.
-    pub fn write(&self, path: &Path) -> Result<()> {
-        Ok(write_atomically(path, |file| {
-            self.questions.iter().try_for_each(|question| {
-                if question.has_rationales() {
-                    serde_json::to_writer(&mut *file, question)?;
-                } else {
-                    let Judged { annot_id, answer_label, answers, .. } = question;
-                    let line = serde_json::json!({"annot_id": annot_id, "answer_label": answer_label, "answers": answers});
-                    serde_json::to_writer(&mut *file, &line)?;
-                }
-                writeln!(file)
-            })
-        })?)
-    }
-
-    /// Reads back what [`write`](Self::write) made of `split`.
-    pub(crate) fn read(path: &Path, split: &Split) -> Result<Self> {
-        let read = || {
-            let lines = std::fs::read_to_string(path)?;
-            let questions =
-                lines.lines().map(serde_json::from_str).collect::<Result<Vec<Judged>, _>>()?;
-            ensure!(questions.len() == split.records().len(), "questions are missing");
-            let verdicts: Vec<_> =
-                questions.into_iter().map(|q| [q.answers, q.rationales]).collect();
-            let counts = split.records().iter().flat_map(Record::choice_counts);
-            ensure!(verdicts.iter().flatten().zip(counts).all(is_whole), "choices are missing");
-            Self::new(split, verdicts)
-        };
-        read()
-            .with_context(|| format!("{} is damaged; delete it to have it rebuilt", path.display()))
-    }
-}
-
-fn is_whole((Verdict { probabilities, maps }, choices): (&Verdict, usize)) -> bool {
-    probabilities.len() == choices
-        && maps
-            .iter()
-            .all(|maps| maps.len() == probabilities.len() && maps.iter().all(|map| !map.is_empty()))
 }
 
 /// The index of the first largest value.

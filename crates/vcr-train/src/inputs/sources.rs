@@ -104,7 +104,7 @@ impl Input {
     }
 }
 
-/// All of them. A method that finds one takes it at the revision that `self` has recorded for its
+/// All the files that a run depends on. A method that finds one takes it at the revision that `self` has recorded for its
 /// name, if any.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Sources {

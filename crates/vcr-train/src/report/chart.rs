@@ -5,7 +5,7 @@ use plotters::coord::Shift;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use crate::report::font::font;
+use crate::drawing::font;
 
 const WIDTH: u32 = 460;
 const PLOT_HEIGHT: u32 = 290;

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::chart::{Axis, Chart, Point, Series};
 use super::{Comparison, Trials};
 use crate::Settings;
-use crate::evaluation::mean;
+use crate::scores::mean;
 use crate::settings::Align;
 use crate::statistics::Spread;
 

@@ -97,7 +97,9 @@ impl<'a> Sides<'a> {
                 let known =
                     sides.views.iter().position(|&other| std::ptr::eq(other, Rc::as_ptr(trials)));
                 let own = (sides.variants.len(), known.unwrap_or(sides.views.len()));
-                sides.views.extend(known.is_none().then_some(&**trials));
+                if known.is_none() {
+                    sides.views.push(trials);
+                }
                 places.push(Some(own));
                 let baseline = places[baseline].unwrap_or(own);
                 let name = if report.comparisons.len() > 1 {

@@ -1,9 +1,7 @@
 //! Runs side by side: tables, charts and a gallery of attention, on one offline page.
 
 mod chart;
-pub(crate) mod drawing;
 mod figures;
-pub(crate) mod font;
 mod gallery;
 mod page;
 mod summary;
@@ -21,8 +19,9 @@ use vcr_data::Split;
 use vcr_data::files::{printable, write_atomically};
 use vcr_data::scenes::Scenes;
 
-use crate::evaluation::{ACCURACIES, question_types};
+use crate::evaluation::question_types;
 use crate::inputs::Skip;
+use crate::scores::ACCURACIES;
 use crate::settings::Align;
 use crate::statistics::Clusters;
 use crate::{Run, Scores, Source};
@@ -89,7 +88,9 @@ impl Report {
                     && is_finished(run)
             });
             let row = known.unwrap_or(rows.len());
-            rows.extend(known.is_none().then(|| (run, Trials::new([run.settings().clone()]))));
+            if known.is_none() {
+                rows.push((run, Trials::new([run.settings().clone()])));
+            }
             rows[row].1.add(
                 Trial::new(std::slice::from_ref(run), &split, &evaluation)?,
                 evaluation.questions,

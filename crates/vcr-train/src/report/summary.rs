@@ -7,7 +7,7 @@ use serde::Serialize;
 use vcr_data::files::spreadsheet_text;
 
 use super::{Comparison, Trial};
-use crate::evaluation::present;
+use crate::scores::present;
 use crate::statistics::{Clusters, Difference, Spread};
 
 /// A run has stalled if it ends this far below the best of its table.

@@ -10,7 +10,7 @@ use super::summary::MEASURES;
 use super::wording::points;
 use super::{Comparison, Trials};
 use crate::Settings;
-use crate::evaluation::ACCURACIES;
+use crate::scores::ACCURACIES;
 use crate::settings::{FIT, plain};
 use crate::statistics::{Basis, Difference, Spread};
 

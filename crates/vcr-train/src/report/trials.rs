@@ -129,6 +129,6 @@ impl Trials {
     /// The mean over seeds of Q→A, QA→R or Q→AR on one type of question.
     pub fn accuracy_on(&self, kind: &str, task: usize) -> Option<f64> {
         let scores = self.runs.iter().filter_map(|run| run.by_type.get(kind));
-        crate::evaluation::mean(scores.map(|scores| [scores.q_a, scores.qa_r, scores.q_ar][task]))
+        crate::scores::mean(scores.map(|scores| [scores.q_a, scores.qa_r, scores.q_ar][task]))
     }
 }

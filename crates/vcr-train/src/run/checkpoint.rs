@@ -10,6 +10,8 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use vcr_data::files::{Fingerprint, write_atomically};
 
+use super::migrate;
+
 const NOTE_KEY: &str = "vcr-train";
 
 /// Tensors by name.
@@ -52,8 +54,9 @@ impl Checkpoint {
     /// it, has no checksum to fail.
     pub fn read<T>(path: &Path, apply: impl FnOnce(Self) -> Result<T>) -> Result<T> {
         let read = || {
-            let (checkpoint, checksum) = Self::parse(&std::fs::read(path)?)?;
+            let (mut checkpoint, checksum) = Self::parse(&std::fs::read(path)?)?;
             let is_intact = checksum.is_none_or(|checksum| checksum == checkpoint.checksum());
+            checkpoint.state = migrate::checkpoint_note(checkpoint.state);
             // What `apply` finds, such as a missing tensor, says more than the checksum can.
             let applied = apply(checkpoint)?;
             ensure!(
@@ -72,7 +75,7 @@ impl Checkpoint {
         let header = std::io::BufReader::new(file.take(u64::from_le_bytes(length)));
         let header: serde_json::Value = serde_json::from_reader(header)?;
         let note = header["__metadata__"][NOTE_KEY].as_str().unwrap_or_default();
-        Ok(serde_json::from_str::<Note>(note)?.state)
+        Ok(migrate::checkpoint_note(serde_json::from_str::<Note>(note)?.state))
     }
 
     fn parse(bytes: &[u8]) -> Result<(Self, Option<String>)> {

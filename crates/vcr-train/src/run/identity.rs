@@ -8,42 +8,17 @@ use vcr_data::files::Fingerprint;
 
 use super::{CONFIG, Run};
 use crate::Settings;
-
-/// Settings of how a run fits its machine.
-pub const MACHINE_KEYS: [&str; 9] = [
-    "train.loss_scale",
-    "train.nccl",
-    "train.gradient_checkpointing",
-    "train.checkpoint_steps",
-    "train.checkpoint_minutes",
-    "train.micro_batch",
-    "train.micro_tokens",
-    "train.fit_micro_batch",
-    "text.store_features",
-];
-
-fn is_free_on_resume(key: &str) -> bool {
-    MACHINE_KEYS.contains(&key)
-        || ["train.epochs", "train.steps", "train.patience", "train.precision"].contains(&key)
-}
-
-/// The settings that decide what weights compute. Which maps are shown is the user's choice.
-fn is_binding(key: &str) -> bool {
-    (key.starts_with("model.") && key != "model.maps")
-        || key.starts_with("objects.")
-        || ["text.input", "text.max_pieces"].contains(&key)
-}
+use crate::settings::{Binds, binds};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Identity {
     /// Without paths, so that a checkpoint's bytes do not depend on where anything is.
     settings: Settings,
-    /// A digest of the tokeniser's tokens, which is all that version 1 has.
+    /// A digest of the tokeniser's tokens.
     tokenizer: String,
-    /// One of its rules as well.
-    #[serde(default)]
+    /// A digest of its tokens and its rules, if the checkpoint has recorded that.
     whole_tokenizer: Option<String>,
-    /// One of the weights that the checkpoint leaves out.
+    /// A digest of the frozen weights, which the checkpoint leaves out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     frozen: Option<String>,
 }
@@ -78,8 +53,8 @@ impl Identity {
                 "{}: `{key}` is {now}, but the weights were trained with {was}",
                 config.display()
             );
-            ensure!(!is_binding(&key), "{change}; restore that");
-            if !is_free_on_resume(&key) {
+            ensure!(binds(&key) < Binds::Outputs, "{change}; restore that");
+            if binds(&key) > Binds::Extent {
                 warning!("{change}");
             }
         }
@@ -105,7 +80,7 @@ impl Identity {
 
 pub fn check_resumable(folder: &Path, earlier: &Settings, now: &Settings) -> Result<()> {
     let changes: Vec<_> = (earlier.differences(now)?.into_iter())
-        .filter(|(key, ..)| !is_free_on_resume(key))
+        .filter(|(key, ..)| binds(key) > Binds::Extent)
         .map(|(key, was, now)| format!("`{key}` was {was} and is now {now}"))
         .collect();
     ensure!(

@@ -19,29 +19,32 @@ pub struct Metrics {
     pub learning_rate: f64,
     pub lambda: f64,
     pub skipped_steps: usize,
+    /// Means over the questions of an epoch; `None` for one that is not finite.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub train: Option<MeanLosses>,
+    pub train: Option<Terms<Option<f64>>>,
     pub val: Scores,
 }
 
-/// Means over the questions of an epoch; `None` for one that is not finite.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct MeanLosses {
-    pub loss: Option<f64>,
-    answer_loss: Option<f64>,
-    rationale_loss: Option<f64>,
+/// What training measures at each step.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Terms<T> {
+    pub loss: T,
+    pub answer_loss: T,
+    pub rationale_loss: T,
     /// Before λ; 0 without alignment.
-    pub align_loss: Option<f64>,
-    q_a: Option<f64>,
-    qa_r: Option<f64>,
+    pub align_loss: T,
+    pub q_a: T,
+    pub qa_r: T,
 }
 
-impl MeanLosses {
-    pub const TERMS: usize = 6;
-
-    pub fn new(terms: [Option<f64>; Self::TERMS]) -> Self {
-        let [loss, answer_loss, rationale_loss, align_loss, q_a, qa_r] = terms;
+/// As an array, they leave a GPU in one tensor.
+impl<T> Terms<T> {
+    pub fn from_array([loss, answer_loss, rationale_loss, align_loss, q_a, qa_r]: [T; 6]) -> Self {
         Self { loss, answer_loss, rationale_loss, align_loss, q_a, qa_r }
+    }
+
+    pub fn into_array(self) -> [T; 6] {
+        [self.loss, self.answer_loss, self.rationale_loss, self.align_loss, self.q_a, self.qa_r]
     }
 }
 

@@ -1,51 +1,48 @@
 //! The run folder.
 
 mod checkpoint;
-mod export;
 mod identity;
 mod inputs;
 mod lock;
 mod loss_scale;
 mod metrics;
-mod model_card;
+mod migrate;
 mod networks;
-mod peft;
+mod schedule;
 mod state;
 mod tensorboard;
-mod trained;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use burn::prelude::{Backend, Module};
 use vcr_data::Vocabulary;
 use vcr_data::files::write_atomically;
 
-use crate::inputs::{CheckedSplit, Skip};
+use crate::inputs::{CheckedSplit, Skip, find_files};
 use crate::{Scores, Settings};
 pub(crate) use checkpoint::{Checkpoint, Tensors};
-pub(crate) use export::locate;
-pub(crate) use identity::{Identity, MACHINE_KEYS, check_resumable};
+pub(crate) use identity::{Identity, check_resumable};
 pub(crate) use inputs::Inputs;
 pub(crate) use lock::RunLock;
 pub(crate) use loss_scale::LossScale;
-pub(crate) use metrics::{MeanLosses, Metrics};
+pub(crate) use metrics::{Metrics, Terms};
 pub(crate) use networks::Networks;
 pub(crate) use state::{Hyperparameters, Saved, State, StepOutcome};
 pub(crate) use tensorboard::Curves;
-pub use trained::Trained;
 
 pub(crate) const CONFIG: &str = "config.toml";
-const INPUTS: &str = "inputs.json";
-const TOKENIZER: &str = "tokenizer.json";
-const METRICS: &str = "metrics.jsonl";
-const BEST: &str = "best.safetensors";
+pub(crate) const INPUTS: &str = "inputs.json";
+pub(crate) const TOKENIZER: &str = "tokenizer.json";
+pub(crate) const METRICS: &str = "metrics.jsonl";
+pub(crate) const BEST: &str = "best.safetensors";
 const LATEST: &str = "latest.safetensors";
 
 /// A run folder. It can be moved, and evaluated on any backend.
 #[derive(Clone, Debug)]
 pub struct Run {
-    folder: PathBuf,
-    settings: Settings,
+    pub(crate) folder: PathBuf,
+    pub(crate) settings: Settings,
     pub(crate) inputs: Inputs,
 }
 
@@ -88,7 +85,25 @@ pub(crate) fn folder_of(path: &Path) -> Option<&Path> {
     if path.is_dir() { Some(path) } else { path.parent().filter(|_| is_checkpoint) }
 }
 
+/// The folder of the run `name`. If it reads `owner/name` and there is no folder `owner`, it is
+/// taken from the Hugging Face hub.
+pub(crate) fn locate(name: &Path) -> Result<PathBuf> {
+    let on_hub = name.to_str().filter(|name| {
+        name.split_once('/').is_some_and(|(owner, _)| {
+            owner.starts_with(char::is_alphanumeric) && !Path::new(owner).exists()
+        })
+    });
+    let Some(name) = on_hub else { return Ok(name.into()) };
+    find_files(name, &[CONFIG, INPUTS, METRICS, TOKENIZER, BEST])
+        .with_context(|| format!("{name} is not a run folder, nor an exported run on the hub"))
+}
+
 impl Run {
+    /// Opens a run folder or, by its Hugging Face name, an [exported](Self::export) run.
+    pub fn find(name: impl AsRef<Path>) -> Result<Self> {
+        Self::open(locate(name.as_ref())?)
+    }
+
     /// Opens a run folder.
     pub fn open(folder: impl Into<PathBuf>) -> Result<Self> {
         let folder = folder.into();
@@ -168,6 +183,23 @@ impl Run {
             Ok(Ok(saved)) => Ok(saved.run),
             _ => Ok(State::replay(self.metrics()?, &self.settings)),
         }
+    }
+
+    /// Loads the weights in either of the run's checkpoints.
+    pub(crate) fn load_weights<B: Backend, M: Module<B>>(
+        &self,
+        file: &Path,
+        networks: &mut Networks<M>,
+    ) -> Result<()> {
+        let identity = Checkpoint::read(file, |Checkpoint { mut tensors, state }| {
+            tensors.retain(|name, _| !name.starts_with("optimizer."));
+            networks.load(tensors)?;
+            let identity =
+                if state.get("run").is_some() { state["identity"].clone() } else { state };
+            Ok(serde_json::from_value::<Option<Identity>>(identity)?)
+        })?;
+        let Some(identity) = identity else { return Ok(()) };
+        identity.check_loaded(self, networks.frozen_fingerprint()?)
     }
 
     pub(crate) fn metrics(&self) -> Result<Vec<Metrics>> {

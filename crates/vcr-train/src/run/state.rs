@@ -1,12 +1,12 @@
-//! Where a run stands, and the learning rate and λ that follow from it.
+//! Where a run stands, and which of its checkpoints is the best.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{Identity, LossScale, MeanLosses, Metrics};
-use crate::settings::{ScheduleKind, ScheduleSettings};
+use super::{Identity, LossScale, Metrics, Terms};
+use crate::settings::ScheduleSettings;
 use crate::{Scores, Settings};
 
 /// A run stops after this many steps in a row without a finite gradient.
@@ -37,8 +37,8 @@ pub struct Hyperparameters {
 /// What a step has found.
 #[derive(Clone, Copy)]
 pub struct StepOutcome {
-    /// The terms of [`MeanLosses`], over its questions.
-    pub terms: [f64; MeanLosses::TERMS],
+    /// The means over its questions.
+    pub terms: Terms<f64>,
     /// If it is not finite, the step has changed nothing.
     pub gradient_norm: f64,
     /// Only in f16.
@@ -52,15 +52,13 @@ pub struct State {
     /// Steps taken, skipped ones included.
     pub step: usize,
     pub best_epoch: usize,
-    /// The best weights' selection metric. Version 1 has neither their step nor their scores.
-    best: Option<(f64, f64)>,
-    #[serde(default)]
-    best_step: Option<usize>,
-    #[serde(default)]
+    /// The best weights' selection metric.
+    pub(super) best: Option<(f64, f64)>,
+    pub(super) best_step: Option<usize>,
     pub best_scores: Option<Scores>,
     /// Steps skipped since the last finite gradient.
-    skipped_in_a_row: usize,
-    plateau: Plateau,
+    pub(super) skipped_in_a_row: usize,
+    pub(super) plateau: Plateau,
     #[serde(default)]
     pub current: Epoch,
 }
@@ -73,7 +71,7 @@ pub struct Epoch {
     skipped: usize,
     /// The questions of the other steps, and their sums of each term while it is finite.
     questions: usize,
-    sums: [Option<f64>; MeanLosses::TERMS],
+    sums: [Option<f64>; 6],
     pub seconds: f64,
     /// Of its last step.
     learning_rate: f64,
@@ -89,7 +87,7 @@ impl Default for Epoch {
             steps: 0,
             skipped: 0,
             questions: 0,
-            sums: [Some(0.0); MeanLosses::TERMS],
+            sums: [Some(0.0); _],
             seconds: 0.0,
             learning_rate: 0.0,
             lambda: 0.0,
@@ -99,8 +97,8 @@ impl Default for Epoch {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-struct Plateau {
-    cuts: i32,
+pub(super) struct Plateau {
+    pub cuts: i32,
     stalled: usize,
     cooling: usize,
 }
@@ -132,7 +130,7 @@ impl State {
             self.skipped_in_a_row += 1;
             return self.check_is_healthy(self.skipped_in_a_row < MAX_SKIPPED_IN_A_ROW);
         }
-        for (sum, term) in epoch.sums.iter_mut().zip(outcome.terms) {
+        for (sum, term) in epoch.sums.iter_mut().zip(outcome.terms.into_array()) {
             *sum = sum.map(|sum| sum + term * questions as f64).filter(|sum| sum.is_finite());
         }
         (epoch.questions, self.skipped_in_a_row) = (epoch.questions + questions, 0);
@@ -179,7 +177,7 @@ impl State {
             learning_rate,
             lambda,
             skipped_steps: skipped,
-            train: Some(MeanLosses::new(sums.map(|sum| Some(sum? / questions as f64)))),
+            train: Some(Terms::from_array(sums.map(|sum| Some(sum? / questions as f64)))),
             val,
         }
     }
@@ -202,10 +200,7 @@ impl State {
 
     /// Whether the current weights are the best so far.
     pub fn is_at_best(&self) -> bool {
-        match self.best_step {
-            Some(step) => step == self.step,
-            None => self.best_epoch == self.epoch && self.current.steps == 0,
-        }
+        self.best_step == Some(self.step)
     }
 
     /// Refuses settings that would have ended training before this point.
@@ -248,103 +243,5 @@ impl State {
     pub fn has_stalled(&self, settings: &Settings) -> bool {
         settings.train.patience > 0
             && self.epoch.saturating_sub(self.best_epoch) >= settings.train.patience
-    }
-
-    /// The learning rate of the next step.
-    pub fn learning_rate(&self, settings: &Settings, steps_per_epoch: usize) -> f64 {
-        let Settings { schedule, optimizer, train, .. } = settings;
-        let (step, per_epoch) = (self.step as f64, steps_per_epoch as f64);
-        let warmup = schedule.warmup_epochs * per_epoch + schedule.warmup_steps as f64;
-        let total = (train.epochs as f64 * per_epoch).min(step + self.steps_left(settings) as f64);
-        let passed = schedule.milestones.iter().filter(|&&epoch| epoch <= self.epoch).count();
-        let decay = match schedule.kind {
-            ScheduleKind::Constant => 1.0,
-            ScheduleKind::Plateau => schedule.factor.powi(self.plateau.cuts),
-            ScheduleKind::Linear if step < warmup => 1.0,
-            ScheduleKind::Linear => ((total - step) / (total - warmup).max(1.0)).clamp(0.0, 1.0),
-            ScheduleKind::Milestones => schedule.factor.powi(passed as i32),
-        };
-        optimizer.learning_rate * ((step + 1.0) / warmup).min(1.0) * decay
-    }
-
-    /// The λ of the next step.
-    pub fn lambda(&self, settings: &Settings, steps_per_epoch: usize) -> f64 {
-        let (align, per_epoch) = (&settings.align, steps_per_epoch as f64);
-        let aligned_steps = self.step as f64 - align.delay_epochs * per_epoch;
-        if aligned_steps < 0.0 {
-            return 0.0;
-        }
-        let warmup = align.warmup_epochs * per_epoch;
-        align.lambda * if warmup > 0.0 { (aligned_steps / warmup).min(1.0) } else { 1.0 }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn settings(changes: &[(&str, &str)]) -> Settings {
-        let base =
-            Settings::preset("vanilla").unwrap().with("optimizer.learning_rate", "1").unwrap();
-        changes.iter().fold(base, |settings, (key, value)| settings.with(key, value).unwrap())
-    }
-
-    #[test]
-    fn the_rate_and_lambda_warm_up_and_a_linear_rate_then_falls() {
-        let settings = settings(&[
-            ("schedule.kind", "linear"),
-            ("schedule.warmup_epochs", "1"),
-            ("align.warmup_epochs", "2"),
-            ("train.epochs", "3"),
-        ]);
-        let states = (0..6).map(|step| State { step, ..Default::default() });
-        let (rates, lambdas): (Vec<_>, Vec<_>) = states
-            .map(|state| (state.learning_rate(&settings, 2), state.lambda(&settings, 2)))
-            .unzip();
-        assert_eq!(rates, [0.5, 1.0, 1.0, 0.75, 0.5, 0.25]);
-        assert_eq!(lambdas, [0.0, 0.25, 0.5, 0.75, 1.0, 1.0]);
-    }
-
-    #[test]
-    fn lambda_waits_for_its_delay_and_then_warms_up() {
-        let lambdas = |warmup| {
-            let settings =
-                settings(&[("align.delay_epochs", "1.5"), ("align.warmup_epochs", warmup)]);
-            [0, 2, 3, 4, 5].map(|step| State { step, ..Default::default() }.lambda(&settings, 2))
-        };
-        assert_eq!(lambdas("0"), [0.0, 0.0, 1.0, 1.0, 1.0]);
-        assert_eq!(lambdas("1"), [0.0, 0.0, 0.0, 0.5, 1.0]);
-    }
-
-    #[test]
-    fn a_schedule_can_count_in_steps_and_milestones() {
-        let by_steps = settings(&[
-            ("schedule.kind", "linear"),
-            ("schedule.warmup_steps", "2"),
-            ("train.steps", "4"),
-        ]);
-        let rates = [0, 1, 2, 3]
-            .map(|step| State { step, ..Default::default() }.learning_rate(&by_steps, 9));
-        assert_eq!(rates, [0.5, 1.0, 1.0, 0.5]);
-        assert!(State { step: 4, ..Default::default() }.is_finished(&by_steps));
-
-        let cut = settings(&[("schedule.kind", "milestones"), ("schedule.milestones", "[1, 3.0]")]);
-        let rates =
-            [0, 1, 2, 3].map(|epoch| State { epoch, ..Default::default() }.learning_rate(&cut, 9));
-        assert_eq!(rates, [1.0, 0.5, 0.5, 0.25]);
-    }
-
-    #[test]
-    fn a_plateau_halves_the_rate_cools_down_and_ends_the_run() {
-        let (settings, mut state) = (settings(&[]), State::default());
-        let (rates, stalled): (Vec<_>, Vec<_>) = [0.1, 0.2, 0.2, 0.1, 0.1, 0.1, 0.1, 0.1]
-            .map(|q_ar| {
-                state.validated(Scores { q_ar, ..Default::default() }, false, &settings.schedule);
-                (state.learning_rate(&settings, 10), state.has_stalled(&settings))
-            })
-            .into_iter()
-            .unzip();
-        assert_eq!(rates, [1.0, 1.0, 1.0, 0.5, 0.5, 0.5, 0.5, 0.25]);
-        assert_eq!((state.best_epoch, stalled.iter().position(|&stalled| stalled)), (2, Some(4)));
     }
 }

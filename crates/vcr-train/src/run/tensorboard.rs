@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use prost::Message;
 use vcr_data::files::write_atomically;
 
-use super::{Hyperparameters, State, StepOutcome};
+use super::{Hyperparameters, State, StepOutcome, Terms};
 use crate::Scores;
 
 const PREFIX: &str = "events.out.tfevents.";
@@ -37,7 +37,7 @@ impl Curves {
     }
 
     pub fn add_step(&mut self, step: usize, used: Hyperparameters, outcome: StepOutcome) {
-        let [loss, answer_loss, rationale_loss, align_loss, ..] = outcome.terms;
+        let Terms { loss, answer_loss, rationale_loss, align_loss, .. } = outcome.terms;
         let values = [
             ("loss", loss),
             ("answer_loss", answer_loss),

@@ -21,12 +21,14 @@ macro_rules! section {
 
 pub(crate) mod arguments;
 mod inputs;
+mod keys;
 mod learning;
 mod limits;
 mod presets;
 mod resolve;
 
 pub use inputs::*;
+pub(crate) use keys::{Binds, binds};
 pub use learning::*;
 pub use presets::preset_names;
 pub(crate) use presets::preset_summaries;
@@ -35,7 +37,7 @@ use serde::{Deserialize, Serialize};
 use vcr_models::ModelConfig;
 
 /// The version of the run folder, whose `config.toml` these settings are.
-pub(crate) const FORMAT_VERSION: u32 = 2;
+pub(crate) const FORMAT_VERSION: u32 = 3;
 
 /// Every setting of a run. Start from [`Settings::preset`] or [`Settings::read`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -6,6 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use toml::{Table, Value};
 
+use super::keys::suggestion;
 use super::{FORMAT_VERSION, Pooling, Settings, TextInput};
 
 /// The longest settings or study file.
@@ -142,25 +143,6 @@ impl Settings {
         }
         Ok(self)
     }
-
-    /// Without the paths, and without the settings that decide nothing about the weights.
-    pub(crate) fn apart_from_the_machine(mut self) -> Self {
-        let Self { objects, text, train, .. } = &mut self;
-        (objects.encoder, text.model, train.init) = Default::default();
-        (train.checkpoint_steps, train.checkpoint_minutes) = Default::default();
-        (train.epochs, train.steps, train.patience) = Default::default();
-        self
-    }
-
-    /// Each setting that differs, with its value here and in `other`.
-    pub(crate) fn differences(&self, other: &Self) -> Result<Vec<(String, Value, Value)>> {
-        let theirs: Table = leaves(Table::try_from(other)?).into_iter().collect();
-        let differing = leaves(Table::try_from(self)?).into_iter().filter_map(|(key, value)| {
-            let other = theirs.get(&key).filter(|&other| *other != value)?.clone();
-            Some((key, value, other))
-        });
-        Ok(differing.filter(|(key, ..)| key != "format_version").collect())
-    }
 }
 
 /// pandas and spreadsheets write 3 as 3.0.
@@ -200,25 +182,6 @@ pub(crate) fn leaves(table: Table) -> Vec<(String, Value)> {
             value => vec![(key, value)],
         })
         .collect()
-}
-
-/// The nearest key if one is near, and else those of the same section.
-fn suggestion(table: Table, wrong: &str) -> String {
-    let mut keys: Vec<_> =
-        leaves(table).into_iter().map(|leaf| leaf.0).filter(|key| key.contains('.')).collect();
-    let (section, name) = wrong.split_once('.').unwrap_or(("", wrong));
-    let distance = |key: &String| {
-        let (own_section, own_name) = key.split_once('.').unwrap_or_default();
-        [(own_name, name), (own_section, section)].map(|(a, b)| strsim::osa_distance(a, b))
-    };
-    let is_near = |key: &&String| distance(key)[0] <= name.len().min(9) / 3;
-    if let Some(nearest) = keys.iter().filter(is_near).min_by_key(|key| distance(key)) {
-        return format!("did you mean `{nearest}`?");
-    }
-    if keys.iter().any(|key| distance(key)[1] == 0) {
-        keys.retain(|key| distance(key)[1] == 0);
-    }
-    format!("choose from {}", keys.join(", "))
 }
 
 #[cfg(test)]

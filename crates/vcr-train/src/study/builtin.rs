@@ -78,7 +78,9 @@ pub fn controls(base: &Settings, names_evidence: bool) -> Design {
         shuffled,
         row("entropy", "entropy"),
     ];
-    variants.extend(names_evidence.then(|| row("taught the evidence", "evidence")));
+    if names_evidence {
+        variants.push(row("taught the evidence", "evidence"));
+    }
     Design { variants, ..Design::default() }
 }
 

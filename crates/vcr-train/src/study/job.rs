@@ -4,13 +4,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use burn::tensor::backend::AutodiffBackend;
-use vcr_data::Vocabulary;
 use vcr_data::files::write_atomically;
 
 use super::plan::{Config, Plan};
 use super::site::Site;
 use crate::inputs::{CheckedSplit, Sources, data_fingerprint};
-use crate::run::MACHINE_KEYS;
+use crate::settings::{Binds, binds};
 use crate::training::Start;
 use crate::{Evaluation, Run, Settings, Training};
 
@@ -101,7 +100,7 @@ pub fn check_stored(
     let check = |run: &Run| {
         for (key, stored, planned) in run.settings().differences(settings)? {
             ensure!(
-                key == "train.seed" || MACHINE_KEYS.contains(&key.as_str()),
+                key == "train.seed" || binds(&key) == Binds::Machine,
                 "its `{key}` is {stored}, and the study's is {planned}"
             );
         }
@@ -111,14 +110,7 @@ pub fn check_stored(
         }
         let Ok(start) = &start else { return Ok(()) };
         run.inputs.sources.check_same(&start.sources)?;
-        // Version 1 has no record of its tokeniser's source, but it has a copy.
-        if let Some(file) =
-            start.tokenizer.as_ref().filter(|_| run.inputs.sources.tokenizer.is_none())
-        {
-            let is_same = Vocabulary::read(file)? == Vocabulary::read(&run.tokenizer())?;
-            ensure!(is_same, "{} is another tokeniser than its own", file.display());
-        }
-        Ok(())
+        run.check_unrecorded_tokenizer(start.tokenizer.as_deref())
     };
     for run in &runs {
         run.metrics()?;

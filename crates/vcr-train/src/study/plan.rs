@@ -99,7 +99,9 @@ impl Plan {
         for config in configs {
             let known = self.configs.iter().position(|other| other.folder == config.folder);
             candidates.push(known.unwrap_or(self.configs.len()));
-            self.configs.extend(known.is_none().then_some(config));
+            if known.is_none() {
+                self.configs.push(config);
+            }
         }
         self.variants.iter().position(|other| *other == candidates).unwrap_or_else(|| {
             self.variants.push(candidates);

@@ -13,7 +13,7 @@ use super::folds::Dealt;
 use super::job::Job;
 use super::plan::Plan;
 use super::site::{Place, Site};
-use crate::evaluation::mean;
+use crate::scores::mean;
 
 pub const TUNING_FILE: &str = "tuning.csv";
 

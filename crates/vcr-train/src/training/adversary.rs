@@ -107,8 +107,8 @@ fn divergence<B: Backend>(clean: Tensor<B, 2>, shifted: &Prediction<B>) -> Tenso
     let gap = a.clone() - b.clone();
     match shifted.log_odds {
         Some(_) => ((sigmoid(a) - sigmoid(b)) * gap).mean(),
-        // A leaf stays tracked when softmax detaches it, and the gradient of its maximum is a serial
-        // kernel on a GPU. A product is no leaf.
+        // Burn's softmax cannot detach the maximum of a graph's leaf, and that maximum's gradient is a
+        // serial kernel on a GPU. Multiplying by 1 makes a tensor that it can detach.
         None => ((softmax(a * 1.0, 1) - softmax(b, 1)) * gap).sum_dim(1).mean(),
     }
 }

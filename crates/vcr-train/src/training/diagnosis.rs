@@ -28,8 +28,14 @@ impl Diagnosis {
             return Vec::new();
         }
         let found = [loss.and_then(|loss| at_chance(align, choices, loss)), locked(val)];
-        let new = found.into_iter().zip(&mut self.given).filter(|(_, given)| !**given);
-        new.filter_map(|(warning, given)| warning.inspect(|_| *given = true)).collect()
+        let mut new = Vec::new();
+        for (warning, given) in found.into_iter().zip(&mut self.given) {
+            if warning.is_some() && !*given {
+                *given = true;
+                new.extend(warning);
+            }
+        }
+        new
     }
 }
 

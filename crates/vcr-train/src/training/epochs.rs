@@ -5,6 +5,7 @@ use std::time::Instant;
 use anyhow::{Context, Error, Result};
 use burn::module::AutodiffModule;
 use burn::tensor::backend::AutodiffBackend;
+use itertools::Itertools;
 use rand::SeedableRng;
 use rand::rngs::ChaCha8Rng;
 use rand::seq::SliceRandom;
@@ -35,6 +36,12 @@ pub struct Epochs<'a, B: AutodiffBackend, M> {
     curves: Curves,
     /// When the state's clock was last brought up to date.
     clocked: Instant,
+}
+
+/// Why a series of steps has ended.
+enum Stop {
+    Done,
+    OutOfMemory { micro_batches: Vec<Vec<usize>>, error: Error },
 }
 
 /// Loads the latest checkpoint of `run`, which is to go on with `settings`. Nothing is written.
@@ -136,29 +143,27 @@ where
 
     /// Shows the networks questions from all over the split. None is read unless they ask for it.
     fn calibrate(&mut self, train: &DataLoader) -> Result<()> {
-        let (device, mut failure) = (self.trainer.device().clone(), Ok(()));
+        let (device, batch) = (self.trainer.device().clone(), self.run.settings().train.batch);
         let sample = train.planner.sample(QUESTIONS_FOR_CALIBRATION);
-        let calibrate = |network: M| {
-            let batches = sample.chunks(self.run.settings().train.batch).map_while(|questions| {
-                train.host_batch(questions).map_err(|error| failure = Err(error)).ok()
-            });
-            network.calibrate(&mut batches.map(|batch| batch.into_backend(&device).answers))
-        };
-        let networks = std::mem::take(&mut self.trainer.networks.list);
-        self.trainer.networks.list = networks.into_iter().map(calibrate).collect();
-        failure
+        for network in std::mem::take(&mut self.trainer.networks.list) {
+            let batches = sample.chunks(batch).map(|questions| train.host_batch(questions));
+            let calibrated = batches.process_results(|batches| {
+                network.calibrate(&mut batches.map(|batch| batch.into_backend(&device).answers))
+            })?;
+            self.trainer.networks.list.push(calibrated);
+        }
+        Ok(())
     }
 
     /// Takes the steps that the current epoch has left, in smaller parts if memory runs out.
     fn finish_steps(&mut self, train: &DataLoader) -> Result<()> {
-        while let Some((micro_batches, error)) = self.take_steps(train)? {
+        while let Stop::OutOfMemory { micro_batches, error } = self.take_steps(train)? {
             memory::shrink(&self.trainer, train, &micro_batches, error)?;
         }
         self.state.check_has_learnt()
     }
 
-    /// Stops at an update that runs out of memory, and returns its micro-batches with the error.
-    fn take_steps(&mut self, train: &DataLoader) -> Result<Option<(Vec<Vec<usize>>, Error)>> {
+    fn take_steps(&mut self, train: &DataLoader) -> Result<Stop> {
         let (run, settings) = (self.run.folder(), self.run.settings());
         let seed = |purpose, index| derived_seed(settings.train.seed, purpose, index);
         let mut order: Vec<_> = (0..train.examples.split().records().len()).collect();
@@ -186,11 +191,11 @@ where
                 };
                 let outcome = match self.trainer.update(batches?, used) {
                     Err(error) if faults::is_out_of_memory(&error) => {
-                        return Ok(Some((groups.clone(), error)));
+                        return Ok(Stop::OutOfMemory { micro_batches: groups.clone(), error });
                     }
                     outcome => outcome?,
                 };
-                if outcome.loss_scale.is_some() && !outcome.terms[0].is_finite() {
+                if outcome.loss_scale.is_some() && !outcome.terms.loss.is_finite() {
                     warning!(
                         "step {} is skipped, since its states do not fit f16; if that recurs, resume with --precision bf16 or f32",
                         self.state.step + 1
@@ -198,7 +203,7 @@ where
                 }
                 self.state.count_step(used, outcome, size(groups))?;
                 let (step, loss, gradient_norm) =
-                    (self.state.step, outcome.terms[0], outcome.gradient_norm);
+                    (self.state.step, outcome.terms.loss, outcome.gradient_norm);
                 self.curves.add_step(step, used, outcome);
                 emit(Event::Step { run, step, loss, gradient_norm, learning_rate, lambda });
                 progress.advance(size(groups));
@@ -207,7 +212,7 @@ where
                     self.checkpoint()?;
                 }
             }
-            Ok(None)
+            Ok(Stop::Done)
         })
     }
 

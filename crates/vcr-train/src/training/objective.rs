@@ -8,6 +8,7 @@ use vcr_data::batch::Batch;
 use vcr_models::Prediction;
 
 use super::attention::AttentionLoss;
+use crate::run::Terms;
 use crate::settings::AlignSettings;
 
 pub struct Objective<B: Backend> {
@@ -17,9 +18,9 @@ pub struct Objective<B: Backend> {
 /// Each is a mean over the batch, `[1]`.
 pub struct Losses<B: Backend> {
     pub total: Tensor<B, 1>,
-    /// What it holds beside the tasks' losses.
+    /// The parts of `total` that are no task's loss: alignment, and any loss of the backbone's own.
     pub others: Vec<Tensor<B, 1>>,
-    /// The terms of [`MeanLosses`](crate::run::MeanLosses), without gradient.
+    /// The [`Terms`], without gradient.
     pub terms: Tensor<B, 1>,
 }
 
@@ -56,17 +57,26 @@ impl<B: Backend> Objective<B> {
             _ => Tensor::zeros([1], &device),
         };
         // At λ = 0 it is only reported: adding zeros would reorder the gradient's sums.
-        others.extend((lambda > 0.0).then(|| align_loss.clone() * lambda));
+        if lambda > 0.0 {
+            others.push(align_loss.clone() * lambda);
+        }
         let total =
             losses.iter().chain(&others).cloned().reduce(Tensor::add).expect("there is a task");
-        for of_tasks in [&mut losses, &mut accuracies] {
-            of_tasks.resize_with(2, || Tensor::from_floats([f32::NAN], &device));
-        }
-        let terms = [vec![total.clone()], losses, vec![align_loss], accuracies].concat();
+        let of_task = |all: &[Tensor<B, 1>], task: usize| {
+            all.get(task).cloned().unwrap_or_else(|| Tensor::from_floats([f32::NAN], &device))
+        };
+        let terms = Terms {
+            loss: total.clone(),
+            answer_loss: of_task(&losses, 0),
+            rationale_loss: of_task(&losses, 1),
+            align_loss,
+            q_a: of_task(&accuracies, 0),
+            qa_r: of_task(&accuracies, 1),
+        };
         Ok(Losses {
             total,
             others,
-            terms: Tensor::cat(terms.into_iter().map(Tensor::detach).collect(), 0),
+            terms: Tensor::cat(terms.into_array().map(Tensor::detach).into(), 0),
         })
     }
 }

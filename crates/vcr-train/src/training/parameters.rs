@@ -18,20 +18,20 @@ pub fn flatten<B: Backend, const D: usize>(values: Tensor<B, D>) -> Tensor<B, 2>
 impl<B: AutodiffBackend> Flat<B> {
     /// Every float tensor of `module`, running statistics included.
     pub fn values(module: &impl Module<B>) -> Self {
-        Self::collect(module, Source::Values)
+        Self::collect(module, Collected::Values)
     }
 
     /// Those that are not learnt, among which are batch norm's running statistics.
     pub fn statistics(module: &impl Module<B>) -> Self {
-        Self::collect(module, Source::Statistics)
+        Self::collect(module, Collected::Statistics)
     }
 
     pub fn gradients(module: &impl Module<B>, gradients: GradientsParams) -> Self {
-        Self::collect(module, Source::Gradients(gradients))
+        Self::collect(module, Collected::Gradients(gradients))
     }
 
-    fn collect(module: &impl Module<B>, source: Source) -> Self {
-        let mut collector = Collector { source, found: Self(Vec::new()) };
+    fn collect(module: &impl Module<B>, collected: Collected) -> Self {
+        let mut collector = Collector { collected, found: Self(Vec::new()) };
         module.visit(&mut collector);
         collector.found
     }
@@ -52,25 +52,25 @@ impl<B: AutodiffBackend> Flat<B> {
     }
 }
 
-enum Source {
+enum Collected {
     Values,
     Statistics,
     Gradients(GradientsParams),
 }
 
 struct Collector<B: AutodiffBackend> {
-    source: Source,
+    collected: Collected,
     found: Flat<B>,
 }
 
 impl<B: AutodiffBackend> ModuleVisitor<B> for Collector<B> {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<B, D>>) {
-        let values = match &mut self.source {
-            Source::Values => Some(param.val().inner()),
-            Source::Statistics => {
+        let values = match &mut self.collected {
+            Collected::Values => Some(param.val().inner()),
+            Collected::Statistics => {
                 Some(param.val()).filter(|x| !x.is_require_grad()).map(Tensor::inner)
             }
-            Source::Gradients(gradients) => gradients.remove::<B::InnerBackend, D>(param.id),
+            Collected::Gradients(gradients) => gradients.remove::<B::InnerBackend, D>(param.id),
         };
         self.found.0.extend(values.map(|values| (param.id, flatten(values))));
     }

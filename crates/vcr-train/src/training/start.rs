@@ -10,7 +10,7 @@ use vcr_models::{Loaded, Model, Needs, Published};
 
 use crate::inputs::{Input, Sources};
 use crate::run::{Networks, folder_of};
-use crate::settings::TextInput;
+use crate::settings::{Binds, TextInput, binds};
 use crate::{Run, Settings};
 
 pub struct Start<'a> {
@@ -79,11 +79,8 @@ impl<'a> Start<'a> {
     /// The data and the way of training may differ, but not what the weights compute.
     fn from_run(run: Run, settings: &'a Settings, needs: &Needs) -> Result<Self> {
         for (key, was, now) in run.settings().differences(settings)? {
-            let is_free = ["dropout", "loss", "maps"].iter().any(|end| key.ends_with(end));
-            let is_binding = key.starts_with("model.")
-                || ["text.input", "train.share_networks"].contains(&&*key);
             ensure!(
-                is_free || !is_binding,
+                binds(&key) < Binds::Weights,
                 "its `{key}` is {was}, and not {now}; without --preset and --config, its settings are taken"
             );
         }

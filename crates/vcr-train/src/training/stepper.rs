@@ -68,7 +68,7 @@ impl<B: AutodiffBackend> Stepper<B> {
             for batches in updates {
                 last = Some(trainer.update(batches?, *step)?);
             }
-            Ok(last.context("no update")?.terms[0])
+            Ok(last.context("no update")?.terms.loss)
         })
     }
 
@@ -88,7 +88,7 @@ impl<B: AutodiffBackend> Stepper<B> {
             named.insert(names[id].clone(), values.iter::<f32>().map(|own| own / scale).collect());
         }
         self.trainer.apply(gradients, outcome, self.step)?;
-        Ok((outcome.terms[0], named))
+        Ok((outcome.terms.loss, named))
     }
 
     /// What alignment adds to these passes, forward and backward. Timing whole steps with and

@@ -15,7 +15,7 @@ use super::replicas::{Phase, ReplicaGradients, Replicas};
 use super::{adversary, derived_seed};
 use crate::Settings;
 use crate::backend::{Host, faults};
-use crate::run::{Hyperparameters, LossScale, MeanLosses, Networks, StepOutcome};
+use crate::run::{Hyperparameters, LossScale, Networks, StepOutcome, Terms};
 use crate::settings::{AdversarialSettings, Checkpointing};
 
 pub struct Trainer<B: AutodiffBackend, M> {
@@ -100,7 +100,8 @@ impl<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>> Trainer<B, M> {
             };
             self.undo(&statistics);
             // No scale mends a forward pass that has overflowed.
-            if lower.is_none() || !failed.as_ref().is_ok_and(|outcome| outcome.terms[0].is_finite())
+            if lower.is_none()
+                || !failed.as_ref().is_ok_and(|outcome| outcome.terms.loss.is_finite())
             {
                 self.loss_scale = first_scale;
                 return failed.map(|outcome| (None, outcome));
@@ -156,7 +157,7 @@ impl<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>> Trainer<B, M> {
                           device: &B::Device| {
             let mut accumulator = GradientsAccumulator::new();
             let mut add = |gradients| accumulator.accumulate(&networks.list, gradients);
-            let mut sums = Tensor::zeros([MeanLosses::TERMS], device);
+            let mut sums = Tensor::zeros([6], device);
             for (index, batch) in micro_batches {
                 let seed = derived_seed(step.dropout_seed, "micro-batch", index);
                 // The layers' kernels draw their masks on the host.
@@ -194,7 +195,8 @@ impl<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>> Trainer<B, M> {
             let norm = optimizer.prepare(&gradients).squeeze_dim(0);
             let values: Vec<f64> =
                 Tensor::cat(vec![norm, terms], 0).try_into_data()?.iter().collect();
-            let (gradient_norm, terms) = (values[0] / scale, values[1..].try_into()?);
+            let (gradient_norm, terms) =
+                (values[0] / scale, Terms::from_array(values[1..].try_into()?));
             Ok((gradients, StepOutcome { gradient_norm, terms, loss_scale }))
         })
     }
@@ -215,7 +217,7 @@ impl<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>> Trainer<B, M> {
     }
 }
 
-/// Hands `add` the gradient, and returns the terms of [`MeanLosses`].
+/// Hands `add` the gradient, and returns the [`Terms`].
 fn forward_and_backward<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>>(
     MicroBatch { networks, objective, batch, precision, lambda, weight }: &MicroBatch<B, M>,
     add: impl FnOnce(GradientsParams),

@@ -26,28 +26,28 @@ pub fn file_of(folder: &Path, name: &str) -> PathBuf {
 
 pub struct Reader<'a> {
     path: &'a Path,
-    source: Source<'a>,
+    format: Format<'a>,
     /// Present for a plain dataset.
     detections: Option<Detections>,
 }
 
-enum Source<'a> {
+enum Format<'a> {
     Lines(Lines<'a>),
     Rows(Box<Rows<'a>>),
 }
 
 impl<'a> Reader<'a> {
     pub fn open(path: &'a Path, folder: &Path) -> Result<Self> {
-        let (source, is_plain) = if path.extension().is_some_and(|ending| ending == "csv") {
-            (Source::Rows(Rows::open(path)?.into()), true)
+        let (format, is_plain) = if path.extension().is_some_and(|ending| ending == "csv") {
+            (Format::Rows(Rows::open(path)?.into()), true)
         } else {
             let mut first = Lines::open(path)?.map_while(Result::ok).take(LINES_AT_ONCE);
             let is_plain = first.find_map(|line| plain::is_plain(line.json(path).ok()?));
-            (Source::Lines(Lines::open(path)?), is_plain == Some(true))
+            (Format::Lines(Lines::open(path)?), is_plain == Some(true))
         };
         Ok(Self {
             path,
-            source,
+            format,
             detections: is_plain.then(|| Detections::read(folder)).transpose()?,
         })
     }
@@ -55,17 +55,17 @@ impl<'a> Reader<'a> {
     /// The next few records, and none at the end. Only what is wrong with the file as a whole is
     /// the outer error.
     pub fn next_few(&mut self) -> Result<Vec<Parsed>> {
-        let Self { path, source, detections } = self;
+        let Self { path, format, detections } = self;
         let parse = |json: &[u8], line| match &*detections {
             Some(detections) => plain::parse(json, detections, path, line),
             None => Record::parse(json, path, line),
         };
-        Ok(match source {
-            Source::Lines(lines) => {
+        Ok(match format {
+            Format::Lines(lines) => {
                 let some = lines.take(LINES_AT_ONCE).collect::<Result<Vec<_>>>()?;
                 some.par_iter().map(|line| parse(line.json(path)?, line.number)).collect()
             }
-            Source::Rows(rows) => {
+            Format::Rows(rows) => {
                 let some = std::iter::from_fn(|| rows.next().transpose()).take(LINES_AT_ONCE);
                 let some = some.collect::<Result<Vec<_>>>()?.into_par_iter();
                 some.map(|(line, json)| parse(&json.map_err(|problem| vec![problem])?, line))

@@ -4,10 +4,10 @@ use burn::prelude::*;
 use fused_ops::Target;
 
 use super::adapters::Adapter;
-use super::llama::{Llama, LlamaLayer};
+use super::llama::{DOWN_PROJ, GATE_UP_PROJ, Llama, LlamaLayer, O_PROJ, QKV_PROJ};
 use super::sequences;
 use crate::kernels::{
-    self, Adapted, Attention, Layer, LogLikelihood, Residual, Rotary, Step, SwiGlu,
+    self, Adapted, Attention, Layer, LogLikelihood, Residual, RmsNorm, Rotary, Step, SwiGlu,
 };
 use crate::layers::{product_type, select_rows, widen};
 
@@ -27,17 +27,19 @@ impl<B: Backend> DecoderLayer<'_, B> {
         attention: &Attention,
     ) -> Tensor<B, 2> {
         let middle = [Step::Rotate(rotary.clone()), Step::Attend(attention.clone())];
-        self.block(0, states, middle)
+        let [input_layernorm, _] = &self.frozen.norms;
+        self.block(states, input_layernorm, QKV_PROJ, middle, O_PROJ)
     }
 
     pub fn mlp(&self, states: Tensor<B, 2>) -> Tensor<B, 2> {
-        self.block(1, states, [Step::Gate(SwiGlu)])
+        let [_, post_attention_layernorm] = &self.frozen.norms;
+        self.block(states, post_attention_layernorm, GATE_UP_PROJ, [Step::Gate(SwiGlu)], DOWN_PROJ)
     }
 
     /// The queries, keys and values that [`attend`](Self::attend) makes of `states`.
     pub fn rotated(&self, states: Tensor<B, 2>, rotary: &Rotary) -> Tensor<B, 2> {
         let normed = self.frozen.norms[0].clone().apply(vec![states]);
-        rotary.clone().apply(vec![self.project(0, normed)])
+        rotary.clone().apply(vec![self.project(QKV_PROJ, normed)])
     }
 
     pub fn project(&self, projection: usize, rows: Tensor<B, 2>) -> Tensor<B, 2> {
@@ -52,14 +54,15 @@ impl<B: Backend> DecoderLayer<'_, B> {
     /// A norm, a projection, the `middle` steps and another projection, added to `states`.
     fn block(
         &self,
-        half: usize,
         states: Tensor<B, 2>,
+        norm: &RmsNorm,
+        first: usize,
         middle: impl IntoIterator<Item = Step>,
+        last: usize,
     ) -> Tensor<B, 2> {
-        let norm = Step::Norm(self.frozen.norms[half].clone());
-        let mut steps = vec![norm, Step::Linear(self.operation(2 * half))];
-        steps.extend(middle.into_iter().chain([Step::Linear(self.operation(2 * half + 1))]));
-        let parameters = self.adapters[2 * half..][..2].iter().flat_map(Adapter::parameters);
+        let mut steps = vec![Step::Norm(norm.clone()), Step::Linear(self.operation(first))];
+        steps.extend(middle.into_iter().chain([Step::Linear(self.operation(last))]));
+        let parameters = [first, last].into_iter().flat_map(|at| self.adapters[at].parameters());
         Residual::new(steps).apply([states].into_iter().chain(parameters).collect())
     }
 }

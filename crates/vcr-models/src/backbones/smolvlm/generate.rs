@@ -35,7 +35,7 @@ impl<B: Backend> Smolvlm<B> {
                 let scores = exact_product(rotated.narrow(0, 0, heads), keys.transpose());
                 let weights = softmax(scores / (head_width as f64).sqrt() + bias.clone(), 2);
                 let context = exact_product(weights, values).swap_dims(0, 1).flatten(1, 2);
-                states = layer.mlp(layer.project(1, context) + states);
+                states = layer.mlp(layer.project(super::llama::O_PROJ, context) + states);
             }
 
             let last = llama.norm.clone().apply(vec![states.narrow(0, new - 1, 1)]);

@@ -20,6 +20,11 @@ pub const PROJECTIONS: [&[&str]; 4] = [
     &["mlp.gate_proj", "mlp.up_proj"],
     &["mlp.down_proj"],
 ];
+/// The places of those.
+pub const QKV_PROJ: usize = 0;
+pub const O_PROJ: usize = 1;
+pub const GATE_UP_PROJ: usize = 2;
+pub const DOWN_PROJ: usize = 3;
 pub const PREFIX: &str = "model.text_model.";
 
 /// The default is what `transformers` takes for a key that a file lacks.

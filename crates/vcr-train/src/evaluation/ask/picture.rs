@@ -9,8 +9,7 @@ use plotters::prelude::*;
 
 use super::Reply;
 use crate::Verdict;
-use crate::report::drawing::{Area, HEAT, draw_box, save};
-use crate::report::font::font;
+use crate::drawing::{Area, HEAT, draw_box, font, save};
 
 const PANEL_SIDE: u32 = 720;
 const MARGIN: u32 = 12;

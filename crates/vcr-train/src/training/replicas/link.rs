@@ -49,14 +49,15 @@ impl Link {
             return Ok(devices.iter().map(|_| Flat(tensors.0.clone())).collect());
         }
         let mut copies: Vec<_> = devices.iter().map(|_| Flat(Vec::new())).collect();
-        let mut values = 0;
-        let parcels = tensors.0.chunk_by(|(_, before), (_, next)| {
-            values += before.dims()[1];
-            let fits = values + next.dims()[1] <= VALUES_PER_COPY;
-            values *= usize::from(fits);
-            fits
-        });
-        for parcel in parcels {
+        let mut rest = &tensors.0[..];
+        while let Some((_, first)) = rest.first() {
+            let (mut count, mut values) = (1, first.dims()[1]);
+            while count < rest.len() && values + rest[count].1.dims()[1] <= VALUES_PER_COPY {
+                values += rest[count].1.dims()[1];
+                count += 1;
+            }
+            let parcel;
+            (parcel, rest) = rest.split_at(count);
             let joined = Tensor::cat(parcel.iter().map(|part| part.1.clone()).collect(), 1);
             for (copy, joined) in copies.iter_mut().zip(self.send(joined.squeeze_dim(0), devices)?)
             {

@@ -21,7 +21,7 @@ pub use phases::Phase;
 /// What some micro-batches add to an update.
 pub struct ReplicaGradients<B: AutodiffBackend> {
     pub gradients: Flat<B>,
-    /// The terms of [`MeanLosses`](crate::run::MeanLosses).
+    /// The [`Terms`](crate::run::Terms).
     pub terms: Tensor<B::InnerBackend, 1>,
 }
 

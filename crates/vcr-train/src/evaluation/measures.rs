@@ -1,102 +1,21 @@
 //! Accuracy, and what the attention maps say.
 
 use std::collections::{BTreeMap, HashMap};
-use std::path::Path;
 
-use anyhow::Result;
-use serde::{Deserialize, Serialize};
-use vcr_data::{Split, leaderboard};
-
-use super::verdict::{Shown, top};
+use super::verdict::top;
+use crate::scores::{ACCURACIES, absent, mean};
 use crate::statistics::{Clusters, share_interval};
-use crate::{Evaluation, Judged, Verdict};
+use crate::{Judged, Scores};
 
-/// The scores of one split. Shares are fractions.
-///
-/// `c^{A+}` and `c^{R+}` are the maps of the correct answer and the correct rationale.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Scores {
-    /// How many questions were scored.
-    pub questions: usize,
-    /// Q→A: the answer is right.
-    pub q_a: f64,
-    /// QA→R: the rationale is right, given the correct answer. NaN if there are no rationales.
-    #[serde(default = "absent", skip_serializing_if = "is_absent")]
-    pub qa_r: f64,
-    /// Q→AR: both are right. NaN if there are no rationales.
-    #[serde(default = "absent", skip_serializing_if = "is_absent")]
-    pub q_ar: f64,
-    /// The 95 % interval of each of those accuracies, by its name. It allows for questions that
-    /// share an image, and not for the seed. A single image gives none.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub intervals: BTreeMap<String, [f64; 2]>,
-    /// How many picks were between equal probabilities. The first counts.
-    pub ties: usize,
-    /// The mean of `c^{A+}·c^{R+}`.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub agreement: Option<f64>,
-    /// The same between a correct choice and the other task's wrong ones. If it is as high, the
-    /// maps agree without depending on the choice.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub agreement_wrong: Option<f64>,
-    /// The same between `c^{A+}` and the `c^{R+}` of another question about the same image. If it
-    /// is as high, the maps agree whatever is asked.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub agreement_other: Option<f64>,
-    /// How often one place tops both maps and is not the evidence, where the data names that.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub wrong_object: Option<f64>,
-    /// How often the evidence tops `c^{A+}`, where the data names it.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub evidence: Option<f64>,
-    /// The mean entropy of `c^{A+}` and `c^{R+}`, in nats.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub entropy: Option<f64>,
-    /// Their mean weight on the whole image.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub whole_image: Option<f64>,
-}
-
-fn absent() -> f64 {
-    f64::NAN
-}
-
-pub(super) fn is_absent(share: &f64) -> bool {
-    share.is_nan()
-}
-
-/// A share, unless the data has no rationales for it.
-pub(crate) fn present(share: f64) -> Option<f64> {
-    Some(share).filter(|share| !is_absent(share))
-}
-
-/// The keys and the headings of the accuracies, in the order of [`Judged::outcomes`].
-pub(crate) const ACCURACIES: [(&str, &str); 3] =
-    [("q_a", "Q→A"), ("qa_r", "QA→R"), ("q_ar", "Q→AR")];
-
-pub(crate) fn judge_file(file: &Path, split: &Split) -> Result<Evaluation> {
-    let labels = split.labels()?;
-    let verdicts: Vec<_> = (leaderboard::read(file, split)?.iter().zip(labels))
-        .map(|(row, labels)| {
-            [0, 1 + labels.answer].map(|group| row.groups.get(group).cloned().unwrap_or_default())
-        })
-        .map(|tasks| tasks.map(|probabilities| Verdict { probabilities, maps: None }))
-        .collect();
-    Evaluation::new(split, verdicts)
+/// What a question is about, as numbers that equal those of others about the same.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Shown {
+    pub file: usize,
+    /// A plain dataset may list other objects in the same file.
+    pub objects: usize,
 }
 
 impl Scores {
-    /// What checkpoints are chosen by: Q→AR, then Q→A plus QA→R.
-    pub(crate) fn selection_metric(&self) -> (f64, f64) {
-        (self.headline(), self.q_a + present(self.qa_r).unwrap_or(0.0))
-    }
-
-    /// Q→AR or, without rationales, Q→A.
-    pub(crate) fn headline(&self) -> f64 {
-        present(self.q_ar).unwrap_or(self.q_a)
-    }
-
     pub(super) fn new<'a>(all: impl Iterator<Item = (&'a Judged, &'a Shown)>) -> Self {
         let (questions, shown): (Vec<_>, Vec<_>) = all.unzip();
         let clusters = Clusters::new(shown.iter().map(|shown| shown.file));
@@ -216,14 +135,12 @@ fn entropy(map: &[f64]) -> f64 {
     map.iter().filter(|&&p| p > 0.0).map(|p| -p * p.ln()).sum()
 }
 
-pub(crate) fn mean(values: impl Iterator<Item = f64>) -> Option<f64> {
-    let (sum, count) = values.fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
-    (count > 0.0).then_some(sum / count)
-}
-
 #[cfg(test)]
 mod tests {
+    use vcr_data::Split;
+
     use super::*;
+    use crate::{Evaluation, Verdict};
 
     #[test]
     fn attention_scores_follow_their_definitions() {

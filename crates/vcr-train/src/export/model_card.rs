@@ -9,8 +9,8 @@ use vcr_data::Split;
 use vcr_data::files::printable;
 
 use crate::Run;
-use crate::evaluation::{ACCURACIES, present};
 use crate::inputs::Sources;
+use crate::scores::{ACCURACIES, present};
 
 /// `shared` is `run` without its local paths.
 pub fn write(run: &Run, shared: &Run) -> Result<String> {

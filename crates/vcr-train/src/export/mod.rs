@@ -1,4 +1,7 @@
-//! A run as a small folder to share, and finding such a folder on the hub.
+//! A run as a small folder to share.
+
+mod model_card;
+mod peft;
 
 use std::path::{Path, PathBuf};
 
@@ -6,30 +9,12 @@ use anyhow::{Context, Result, ensure};
 use vcr_data::files::write_atomically;
 use vcr_models::ModelConfig;
 
-use super::{BEST, CONFIG, INPUTS, METRICS, TOKENIZER, model_card};
 use crate::Run;
 use crate::backend::Host;
-use crate::inputs::{Sources, find_files};
-
-/// The folder of the run `name`. If it reads `owner/name` and there is no folder `owner`, it is
-/// taken from the Hugging Face hub.
-pub(crate) fn locate(name: &Path) -> Result<PathBuf> {
-    let on_hub = name.to_str().filter(|name| {
-        name.split_once('/').is_some_and(|(owner, _)| {
-            owner.starts_with(char::is_alphanumeric) && !Path::new(owner).exists()
-        })
-    });
-    let Some(name) = on_hub else { return Ok(name.into()) };
-    find_files(name, &[CONFIG, INPUTS, METRICS, TOKENIZER, BEST])
-        .with_context(|| format!("{name} is not a run folder, nor an exported run on the hub"))
-}
+use crate::inputs::Sources;
+use crate::run::{BEST, CONFIG, INPUTS, METRICS, TOKENIZER};
 
 impl Run {
-    /// Opens a run folder or, by its Hugging Face name, an [exported](Self::export) run.
-    pub fn find(name: impl AsRef<Path>) -> Result<Self> {
-        Self::open(locate(name.as_ref())?)
-    }
-
     /// Writes the best checkpoint to a new or empty folder, with a model card and without the
     /// optimiser's state or any local path. That folder opens as a run. LoRA adapters are also
     /// written as PEFT saves them.

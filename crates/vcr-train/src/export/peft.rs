@@ -7,9 +7,9 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use vcr_models::Model;
 
-use super::Networks;
 use crate::Run;
 use crate::backend::Host;
+use crate::run::Networks;
 
 impl Run {
     /// With a network for each task, the files are in the folders `answer` and `rationale`.

@@ -1,5 +1,7 @@
 //! Labelled boxes on a photograph.
 
+mod font;
+
 use std::io::Cursor;
 use std::path::Path;
 
@@ -9,7 +11,7 @@ use plotters::coord::Shift;
 use plotters::prelude::*;
 use vcr_data::files::{printable, write_atomically};
 
-use super::font::font;
+pub use font::font;
 
 pub const HEAT: RGBColor = RGBColor(255, 176, 0);
 

@@ -1,0 +1,94 @@
+//! The verdicts on a split's questions, with their scores and their file.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use vcr_data::files::write_atomically;
+use vcr_data::{Record, Split, leaderboard};
+
+use super::measures::Shown;
+use crate::statistics::Clusters;
+use crate::{Judged, Scores, Verdict};
+
+/// A run's scores on a labelled split, with what they were computed from.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Evaluation {
+    /// The scores.
+    pub scores: Scores,
+    /// Each question, in the split's order.
+    pub questions: Vec<Judged>,
+    pub(super) shown: Vec<Shown>,
+}
+
+impl Evaluation {
+    /// `verdicts` holds Q→A and QA→R for each of the split's questions.
+    pub(crate) fn new(split: &Split, verdicts: Vec<[Verdict; 2]>) -> Result<Self> {
+        let questions: Vec<_> = (split.records().iter().zip(split.labels()?).zip(verdicts))
+            .map(|((record, labels), [answers, rationales])| Judged {
+                annot_id: record.annot_id.clone(),
+                answer_label: labels.answer,
+                rationale_label: labels.rationale,
+                evidence_object: record.evidence,
+                answers,
+                rationales,
+            })
+            .collect();
+        let files = Clusters::by_image(split);
+        let shown =
+            |question| Shown { file: files.of(question), objects: split.image_of(question) };
+        let shown: Vec<_> = (0..questions.len()).map(shown).collect();
+        Ok(Self { scores: Scores::new(questions.iter().zip(&shown)), questions, shown })
+    }
+
+    /// Writes one JSON object per question.
+    pub fn write(&self, path: &Path) -> Result<()> {
+        Ok(write_atomically(path, |file| {
+            self.questions.iter().try_for_each(|question| {
+                if question.has_rationales() {
+                    serde_json::to_writer(&mut *file, question)?;
+                } else {
+                    let Judged { annot_id, answer_label, answers, .. } = question;
+                    let line = serde_json::json!({"annot_id": annot_id, "answer_label": answer_label, "answers": answers});
+                    serde_json::to_writer(&mut *file, &line)?;
+                }
+                writeln!(file)
+            })
+        })?)
+    }
+
+    /// Reads back what [`write`](Self::write) made of `split`.
+    pub(crate) fn read(path: &Path, split: &Split) -> Result<Self> {
+        let read = || {
+            let lines = std::fs::read_to_string(path)?;
+            let questions =
+                lines.lines().map(serde_json::from_str).collect::<Result<Vec<Judged>, _>>()?;
+            ensure!(questions.len() == split.records().len(), "questions are missing");
+            let verdicts: Vec<_> =
+                questions.into_iter().map(|q| [q.answers, q.rationales]).collect();
+            let counts = split.records().iter().flat_map(Record::choice_counts);
+            ensure!(verdicts.iter().flatten().zip(counts).all(is_whole), "choices are missing");
+            Self::new(split, verdicts)
+        };
+        read()
+            .with_context(|| format!("{} is damaged; delete it to have it rebuilt", path.display()))
+    }
+}
+
+pub(crate) fn judge_file(file: &Path, split: &Split) -> Result<Evaluation> {
+    let labels = split.labels()?;
+    let verdicts: Vec<_> = (leaderboard::read(file, split)?.iter().zip(labels))
+        .map(|(row, labels)| {
+            [0, 1 + labels.answer].map(|group| row.groups.get(group).cloned().unwrap_or_default())
+        })
+        .map(|tasks| tasks.map(|probabilities| Verdict { probabilities, maps: None }))
+        .collect();
+    Evaluation::new(split, verdicts)
+}
+
+fn is_whole((Verdict { probabilities, maps }, choices): (&Verdict, usize)) -> bool {
+    probabilities.len() == choices
+        && maps
+            .iter()
+            .all(|maps| maps.len() == probabilities.len() && maps.iter().all(|map| !map.is_empty()))
+}

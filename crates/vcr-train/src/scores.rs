@@ -1,0 +1,86 @@
+//! The scores that a run records, and that every command reports.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// The scores of one split. Shares are fractions.
+///
+/// `c^{A+}` and `c^{R+}` are the maps of the correct answer and the correct rationale.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Scores {
+    /// How many questions were scored.
+    pub questions: usize,
+    /// Q→A: the answer is right.
+    pub q_a: f64,
+    /// QA→R: the rationale is right, given the correct answer. NaN if there are no rationales.
+    #[serde(default = "absent", skip_serializing_if = "is_absent")]
+    pub qa_r: f64,
+    /// Q→AR: both are right. NaN if there are no rationales.
+    #[serde(default = "absent", skip_serializing_if = "is_absent")]
+    pub q_ar: f64,
+    /// The 95 % interval of each of those accuracies, by its name. It allows for questions that
+    /// share an image, and not for the seed. A single image gives none.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub intervals: BTreeMap<String, [f64; 2]>,
+    /// How many picks were between equal probabilities. The first counts.
+    pub ties: usize,
+    /// The mean of `c^{A+}·c^{R+}`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub agreement: Option<f64>,
+    /// The same between a correct choice and the other task's wrong ones. If it is as high, the
+    /// maps agree without depending on the choice.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub agreement_wrong: Option<f64>,
+    /// The same between `c^{A+}` and the `c^{R+}` of another question about the same image. If it
+    /// is as high, the maps agree whatever is asked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub agreement_other: Option<f64>,
+    /// How often one place tops both maps and is not the evidence, where the data names that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wrong_object: Option<f64>,
+    /// How often the evidence tops `c^{A+}`, where the data names it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub evidence: Option<f64>,
+    /// The mean entropy of `c^{A+}` and `c^{R+}`, in nats.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub entropy: Option<f64>,
+    /// Their mean weight on the whole image.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub whole_image: Option<f64>,
+}
+
+pub(crate) fn absent() -> f64 {
+    f64::NAN
+}
+
+pub(crate) fn is_absent(share: &f64) -> bool {
+    share.is_nan()
+}
+
+/// A share, unless the data has no rationales for it.
+pub(crate) fn present(share: f64) -> Option<f64> {
+    Some(share).filter(|share| !is_absent(share))
+}
+
+/// The keys and the headings of the accuracies.
+pub(crate) const ACCURACIES: [(&str, &str); 3] =
+    [("q_a", "Q→A"), ("qa_r", "QA→R"), ("q_ar", "Q→AR")];
+
+impl Scores {
+    /// What checkpoints are chosen by: Q→AR, then Q→A plus QA→R.
+    pub(crate) fn selection_metric(&self) -> (f64, f64) {
+        (self.headline(), self.q_a + present(self.qa_r).unwrap_or(0.0))
+    }
+
+    /// Q→AR or, without rationales, Q→A.
+    pub(crate) fn headline(&self) -> f64 {
+        present(self.q_ar).unwrap_or(self.q_a)
+    }
+}
+
+pub(crate) fn mean(values: impl Iterator<Item = f64>) -> Option<f64> {
+    let (sum, count) = values.fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
+    (count > 0.0).then_some(sum / count)
+}
