@@ -59,6 +59,5 @@ fn read_store() -> Result<()> {
 }
 
 fn read_typed(text: &str) {
-    let sentence = Sentence::from_text(text);
-    assert_eq!(Sentence::from_text(&sentence.to_string()), sentence);
+    assert_eq!(Sentence::from_text(text).to_string(), text);
 }

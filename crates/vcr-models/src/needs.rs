@@ -1,5 +1,6 @@
 //! What a backbone says about itself before it is built.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use vcr_data::batch::Units;
@@ -48,14 +49,37 @@ pub enum Published {
 }
 
 /// Pretrained weights that training leaves alone. A checkpoint holds only their fingerprint.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Frozen {
-    /// A folder or a Hugging Face name.
-    pub model: String,
+    /// A folder or a Hugging Face name; `None` for the one in the setting `text.model`.
+    pub model: Option<String>,
     /// The files of it that the backbone reads.
     pub files: Vec<String>,
+    /// Those that are fetched too, if the model has them.
+    pub optional_files: &'static [&'static str],
+    /// Judges the folder before any weights are fetched, and returns the further files that it reads.
+    pub inspect: fn(&Path) -> crate::Result<Vec<PathBuf>>,
+    /// Names how the files are used, and is part of their fingerprint.
+    pub recipe: &'static str,
     /// The backbone's fields that hold them, such as `tower` or `layers.0`.
     pub modules: Vec<String>,
+    /// The name of an image input that the model's own tower computes.
+    pub tower: Option<&'static str>,
+}
+
+impl Frozen {
+    pub(crate) fn of(files: &[&str]) -> Self {
+        Self {
+            model: None,
+            files: files.iter().map(ToString::to_string).collect(),
+            optional_files: &[],
+            inspect: |_| Ok(Vec::new()),
+            recipe: "frozen",
+            modules: Vec::new(),
+            tower: None,
+        }
+    }
 }
 
 impl Default for Needs {
@@ -92,8 +116,10 @@ impl Needs {
 
     /// Says that the backbone loads its fields `modules` from these `files` of `model`.
     pub fn with_frozen(self, model: &str, files: &[&str], modules: &[&str]) -> Self {
-        let [files, modules] =
-            [files, modules].map(|names| names.iter().map(ToString::to_string).collect());
-        Self { frozen: Some(Frozen { model: model.into(), files, modules }), ..self }
+        let modules = modules.iter().map(ToString::to_string).collect();
+        Self {
+            frozen: Some(Frozen { model: Some(model.into()), modules, ..Frozen::of(files) }),
+            ..self
+        }
     }
 }

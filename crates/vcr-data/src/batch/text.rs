@@ -40,7 +40,8 @@ pub struct Candidate {
     pub text: Option<CandidateText>,
 }
 
-/// A candidate's sentences, with their tags written out and spaces between their words.
+/// A candidate's sentences, with their tags written out. Typed text is as it was typed, and VCR's
+/// tokens have spaces between them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CandidateText {
@@ -243,11 +244,10 @@ impl TextEncoding {
                 excess != (0, 0)
             }
         };
-        let join = |words: &[Word]| Vec::from_iter(words.iter().map(|word| word.text)).join(" ");
         let text = self.keeps_text.then(|| CandidateText {
-            question: join(&phrasing.question),
-            given_answer: join(&phrasing.given_answer),
-            response: join(&phrasing.response),
+            question: Word::join(&phrasing.question),
+            given_answer: Word::join(&phrasing.given_answer),
+            response: Word::join(&phrasing.response),
             spans: (texts.into_iter().zip([&question, &given_answer, &response]))
                 .flat_map(|(spans, kept)| spans.into_iter().take(kept.len()))
                 .collect(),

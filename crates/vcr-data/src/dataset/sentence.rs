@@ -1,6 +1,7 @@
 //! A question or a choice: words, and tags that point at objects.
 
 use std::fmt;
+use std::ops::Range;
 
 use serde::de::{self, Deserialize, Deserializer, SeqAccess, Visitor};
 
@@ -21,6 +22,15 @@ pub struct Sentence {
     /// For a word, its length in bytes. For a tag, its length plus [`IS_TAG`], and then its indices.
     numbers: Vec<u32>,
     tokens: usize,
+    /// Absent for VCR's own tokens, of which nobody knows how they were spaced.
+    pub(crate) typed: Option<Box<Typed>>,
+}
+
+/// The text as it was typed, and the bytes of it that each token spans.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Typed {
+    pub text: String,
+    pub spans: Vec<Range<usize>>,
 }
 
 const IS_TAG: u32 = 1 << 31;

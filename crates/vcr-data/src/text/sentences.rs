@@ -30,14 +30,21 @@ impl Record {
     }
 
     fn write_out(&self, sentence: &Sentence) -> String {
-        let words = sentence.tokens().map(|token| match token {
-            Token::Word(word) => word.to_owned(),
-            Token::Tag(tag) => {
-                Vec::from_iter(tag.iter().map(|&index| &*self.objects[index as usize]))
-                    .join(" and ")
+        let mut text = String::new();
+        for (number, token) in sentence.tokens().enumerate() {
+            let [before, after] =
+                sentence.spaces(number).unwrap_or([if number == 0 { "" } else { " " }, ""]);
+            text += before;
+            match token {
+                Token::Word(word) => text += word,
+                Token::Tag(tag) => {
+                    let classes = tag.iter().map(|&index| &*self.objects[index as usize]);
+                    text += &Vec::from_iter(classes).join(" and ");
+                }
             }
-        });
-        Vec::from_iter(words).join(" ").to_lowercase()
+            text += after;
+        }
+        text.to_lowercase()
     }
 }
 
@@ -91,7 +98,7 @@ mod tests {
             Record::from_text(texts(["person", "dog"]).into(), "Is [0] in?", &answers, &rationales);
         let written = record.unwrap().written_out(Task::Rationale(1));
         let written: Vec<_> = written.iter().flatten().collect();
-        let (question, answer) = ("is person in ?", "dog and person do");
+        let (question, answer) = ("is person in?", "dog and person do");
         assert_eq!(written, [question, answer, "a", question, answer, "b"]);
     }
 }

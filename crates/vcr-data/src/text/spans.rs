@@ -5,8 +5,8 @@ use crate::Word;
 /// A longer word takes several spans, so a limit on spans also limits a tokeniser's output.
 const MOST_BYTES: usize = 16;
 
-/// A word, a punctuation mark or a tagged object.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// A word, a punctuation mark, a tagged object, or white space other than a single space.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Span {
     /// For a tag, a person's name or an object's class.
     pub text: String,
@@ -14,29 +14,47 @@ pub struct Span {
     pub is_spaced: bool,
     /// Whether it comes from a tag on a person.
     pub is_person: bool,
+    /// Whether it begins a sentence and was not typed, so that it is to get a capital.
+    pub needs_capital: bool,
 }
 
-/// Each span with its region. VCR splits its text at every mark, and this joins it again. "and"
-/// joins the objects of one tag.
+/// Each span with its region. Typed text keeps its spaces. VCR splits its text at every mark, and
+/// this joins it again. "and" joins the objects of one tag.
 pub fn spans(words: &[Word]) -> Vec<(Span, usize)> {
     let mut spans: Vec<(Span, usize)> = Vec::new();
     for word in words.iter().filter(|word| !word.text.is_empty()) {
         if matches!(word.tag, Some((_, 1..))) {
-            spans.push((Span { text: "and".into(), is_spaced: true, is_person: false }, 0));
+            push(&mut spans, "and", Span { is_spaced: true, ..Span::default() }, 0);
         }
-        let (mut is_spaced, mut rest) = (is_spaced(&spans, word.text), word.text);
-        while !rest.is_empty() {
-            let text;
-            (text, rest) = rest.split_at(rest.floor_char_boundary(MOST_BYTES));
-            let region = if rest.is_empty() { word.region } else { 0 };
-            spans.push((Span { text: text.into(), is_spaced, is_person: word.is_person }, region));
-            is_spaced = false;
+        let guess = || [if is_spaced(&spans, word.text) { " " } else { "" }, ""];
+        let [before, after] = word.spaces.unwrap_or_else(guess);
+        let own = Span {
+            is_spaced: before == " ",
+            is_person: word.is_person,
+            needs_capital: spans.is_empty() && (word.spaces.is_none() || word.tag.is_some()),
+            ..Span::default()
+        };
+        if !own.is_spaced {
+            push(&mut spans, before, Span::default(), 0);
         }
+        push(&mut spans, word.text, own, word.region);
+        push(&mut spans, after, Span::default(), 0);
     }
     if spans.is_empty() && !words.is_empty() {
-        spans.push((Span { text: String::new(), is_spaced: false, is_person: false }, 0));
+        spans.push(Default::default());
     }
     spans
+}
+
+/// The first span of `text` is like `first`, and the last has the `region`.
+fn push(spans: &mut Vec<(Span, usize)>, mut text: &str, mut first: Span, region: usize) {
+    while !text.is_empty() {
+        let own;
+        (own, text) = text.split_at(text.floor_char_boundary(MOST_BYTES));
+        let next = Span { is_person: first.is_person, ..Span::default() };
+        let span = Span { text: own.into(), ..std::mem::replace(&mut first, next) };
+        spans.push((span, if text.is_empty() { region } else { 0 }));
+    }
 }
 
 fn is_spaced(before: &[(Span, usize)], word: &str) -> bool {
@@ -52,8 +70,11 @@ fn is_spaced(before: &[(Span, usize)], word: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use rand::rngs::ChaCha8Rng;
+    use rand::{RngExt, SeedableRng};
+
     use super::*;
-    use crate::Record;
+    use crate::{Record, Sentence, Task, Token};
 
     fn of(text: &str) -> Vec<(Span, usize)> {
         let objects = ["person", "dining table"].map(String::from).into();
@@ -61,16 +82,44 @@ mod tests {
         spans(&record.words(&record.question))
     }
 
+    fn written(spans: &[(Span, usize)]) -> String {
+        let space = |span: &Span| if span.is_spaced { " " } else { "" };
+        spans.iter().flat_map(|(span, _)| [space(span), &span.text]).collect()
+    }
+
     #[test]
-    fn typed_text_reads_as_it_was_typed() {
-        let written = |text: &str| -> String {
-            let space = |span: &Span| if span.is_spaced { " " } else { "" };
-            of(text).iter().flat_map(|(span, _)| [space(span), &span.text]).collect()
-        };
-        for text in ["It's a well-known (and/or odd) 3.5%, at 10:30. Any left?", &"é".repeat(30)] {
-            assert_eq!(written(text), text);
+    fn any_typed_text_comes_back_unchanged() {
+        let pieces = [
+            " ", " ", "  ", "\n", "\t", "\u{a0}", "\u{b}", "'", "’", "\"", "“", "-", "—", "…", ":",
+            ",", ".", "$", "%", "(", "[", "]", "\\", "0", "58", "am", "dogs", "iPhone", "é",
+            "e\u{301}", "图", "🙂", "<image>",
+        ];
+        let random = &mut ChaCha8Rng::seed_from_u64(0);
+        for _ in 0..2000 {
+            let length = random.random_range(0..12);
+            let mut text =
+                Vec::from_iter((0..length).map(|_| pieces[random.random_range(0..pieces.len())]));
+            text.insert(random.random_range(0..=length), "x");
+            let text = text.concat();
+            assert_eq!(Sentence::from_text(&text).to_string(), text);
+            let record =
+                Record::from_text(Vec::new(), "?", std::slice::from_ref(&text), &[]).unwrap();
+            let words = record.words(&record.answer_choices[0]);
+            assert_eq!([written(&spans(&words)), Word::join(&words)], [&*text; 2]);
+            assert!(spans(&words).iter().all(|(span, _)| !span.needs_capital));
+            assert_eq!(record.written_out(Task::Answer)[2], Some(text.to_lowercase()));
         }
-        assert_eq!(written("Is [0, 1] by [0]'s?"), "Is Casey and dining table by Casey's?");
+    }
+
+    #[test]
+    fn tags_are_written_out_and_only_the_tokens_of_vcr_are_joined() {
+        assert_eq!(
+            written(&of("Is [0, 1] by ([0])'s ?")),
+            "Is Casey and dining table by (Casey)'s ?"
+        );
+        let record = Record::from_text(Vec::new(), "?", &[], &[]).unwrap();
+        let tokens = "it ' s a well - known 3 . 5 % , no ?".split(' ').map(Token::Word).collect();
+        assert_eq!(written(&spans(&record.words(&tokens))), "it's a well-known 3.5%, no?");
     }
 
     #[test]

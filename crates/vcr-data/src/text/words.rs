@@ -31,6 +31,20 @@ pub struct Word<'a> {
     pub is_person: bool,
     /// For a word from a tag: its object, and how many others that tag names before it.
     pub(crate) tag: Option<(usize, usize)>,
+    /// The white space that was typed before it and, at a sentence's end, after it.
+    pub(crate) spaces: Option<[&'a str; 2]>,
+}
+
+impl Word<'_> {
+    /// Typed words as they were typed, and VCR's with a space between each two.
+    pub(crate) fn join(words: &[Self]) -> String {
+        let mut text = String::new();
+        for (place, word) in words.iter().enumerate() {
+            let [before, after] = word.spaces.unwrap_or([if place == 0 { "" } else { " " }, ""]);
+            text.extend([before, word.text, after]);
+        }
+        text
+    }
 }
 
 /// The text of one candidate.
@@ -69,13 +83,38 @@ impl Record {
             .collect()
     }
 
+    /// What a model has written, with the name of each person that the record tags as that tag again.
+    /// Its own brackets stay text.
+    pub fn with_tags(&self, written: &str) -> Sentence {
+        let words = Vec::from_iter(self.sentences().flat_map(|sentence| self.words(sentence)));
+        let named = |name: &str| {
+            let mut uses = words.iter().filter(|word| word.text == name);
+            let first = uses.next().filter(|word| word.is_person)?;
+            // A name that was also typed may mean someone else.
+            uses.all(|word| word.region == first.region).then(|| format!("[{}]", first.region - 1))
+        };
+        let (has_objects, mut text) = (!self.objects.is_empty(), String::new());
+        for (place, part) in Sentence::typed(written, has_objects).parts().iter().enumerate() {
+            if place % 2 == 1 {
+                text.push('\\');
+            }
+            for piece in part.split_inclusive(|c: char| !c.is_alphanumeric()) {
+                let (word, end) =
+                    piece.split_at(piece.trim_end_matches(|c: char| !c.is_alphanumeric()).len());
+                text.extend([named(word).as_deref().unwrap_or(word), end]);
+            }
+        }
+        Sentence::typed(&text, has_objects)
+    }
+
     /// A tag gives one word per object, with no "and" between them.
     pub(crate) fn words<'a>(&'a self, sentence: &'a Sentence) -> Vec<Word<'a>> {
         let mut words = Vec::with_capacity(sentence.tokens().len());
-        for token in sentence.tokens() {
+        for (number, token) in sentence.tokens().enumerate() {
+            let spaces = sentence.spaces(number);
             match token {
                 Token::Word(text) => {
-                    words.push(Word { text, region: 0, is_person: false, tag: None })
+                    words.push(Word { text, region: 0, is_person: false, tag: None, spaces })
                 }
                 Token::Tag(indices) => {
                     words.extend(indices.iter().enumerate().map(|(place, &index)| {
@@ -86,7 +125,19 @@ impl Record {
                         } else {
                             &self.objects[index]
                         };
-                        Word { text, region: index + 1, is_person, tag: Some((index, place)) }
+                        let spaces = spaces.map(|[before, after]| {
+                            [
+                                if place == 0 { before } else { " " },
+                                if place + 1 == indices.len() { after } else { "" },
+                            ]
+                        });
+                        Word {
+                            text,
+                            region: index + 1,
+                            is_person,
+                            tag: Some((index, place)),
+                            spaces,
+                        }
                     }))
                 }
             }
@@ -98,6 +149,13 @@ impl Record {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_written_name_is_its_tag_again() {
+        let record = Record::from_text(vec!["person".into(); 3], "Is [2] or [0] Casey?", &[], &[]);
+        let written = record.unwrap().with_tags("Jessie's smiling at Casey and Riley, in [0, 1].");
+        assert_eq!(written.parts(), ["", "[2]", r"'s smiling at Casey and Riley, in \[0, 1]."]);
+    }
 
     #[test]
     fn a_person_is_named_by_index_and_every_tag_keeps_its_box() {

@@ -9,10 +9,12 @@ pub mod vanilla;
 pub mod vl_bert;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use burn::prelude::*;
 use vcr_data::batch::{InputShape, TaskInput};
 
+use crate::encoders::ImageEncoder;
 use crate::{Backbone, Error, Loaded, Needs, Prediction, Result};
 
 /// Finds the folder of the BERT that a checkpoint's missing parts come from, if there is one.
@@ -21,6 +23,16 @@ type FindBert<'a> = &'a dyn Fn() -> Result<Option<PathBuf>>;
 /// What a backbone's settings have beside `validate` and `init`.
 trait BuiltIn {
     fn needs(&self) -> Needs;
+
+    fn forget_model(&mut self) {}
+
+    fn load_tower<B: Backend>(
+        &self,
+        folder: &Path,
+        _: &B::Device,
+    ) -> Result<Arc<dyn ImageEncoder>> {
+        Err(Error::file(folder, "this backbone has no image tower"))
+    }
 
     fn load_bert<B: Backend>(
         &self,
@@ -80,6 +92,20 @@ macro_rules! backbones {
             pub fn needs(&self) -> Needs {
                 match self {
                     $(Self::$name(config) => config.needs(),)*
+                }
+            }
+
+            /// Loads the [tower](crate::Frozen::tower) of the frozen model in `folder`.
+            pub fn load_tower<B: Backend>(&self, folder: &Path, device: &B::Device) -> Result<Arc<dyn ImageEncoder>> {
+                match self {
+                    $(Self::$name(config) => config.load_tower::<B>(folder, device),)*
+                }
+            }
+
+            /// Forgets the settings that were chosen for one pretrained model, and mean nothing in another.
+            pub fn forget_model(&mut self) {
+                match self {
+                    $(Self::$name(config) => config.forget_model(),)*
                 }
             }
 

@@ -119,7 +119,8 @@ impl RegionEncoder for BoxEncoder {
     }
 }
 
-pub(crate) fn read_json(path: &Path) -> Result<serde_json::Value> {
+/// One of a model's settings files.
+pub fn read_json(path: &Path) -> Result<serde_json::Value> {
     let text = std::fs::read_to_string(path).map_err(|error| Error::file(path, error))?;
     serde_json::from_str(text.trim_start_matches('\u{feff}'))
         .map_err(|error| Error::file(path, error))

@@ -17,6 +17,7 @@ use super::presets::Presets;
 use super::scoring::{Eval, Predict, Score};
 use super::study::WriteReport;
 use crate::backend::BackendChoice;
+use crate::inputs::model_type;
 use crate::run::{CONFIG, folder_of, locate};
 use crate::settings::arguments::{assignment, level, question_count};
 use crate::settings::{Align, preset_names};
@@ -140,12 +141,15 @@ pub struct Setup {
     /// Where feature stores are kept
     #[arg(long, value_name = "DIR", default_value = "features")]
     pub features: PathBuf,
-    /// Built-in settings, which `presets` lists [default: scenes-vanilla for generated scenes, else vanilla]
+    /// Built-in settings, which `presets` lists [default: scenes-vanilla for generated scenes, else siglip]
     #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(preset_names()), hide_possible_values = true)]
     preset: Option<String>,
     /// A settings file, such as a run's config.toml
     #[arg(long, value_name = "FILE", conflicts_with = "preset")]
     config: Option<PathBuf>,
+    /// Another pretrained model, by its Hugging Face name or folder: a SigLIP, a SmolVLM, a BERT or an image encoder
+    #[arg(long, value_name = "NAME")]
+    model: Option<String>,
     /// Change one setting, such as optimizer.learning_rate=1e-4; can be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = assignment)]
     set: Vec<(String, String)>,
@@ -200,13 +204,18 @@ pub struct Inputs {
 impl Setup {
     /// `fallback` is a settings file to start from when neither a preset nor a file is named.
     pub fn settings(&self, fallback: Option<&Path>) -> Result<Settings> {
-        let base = match (&self.preset, self.config.as_deref().or(fallback)) {
-            (Some(preset), _) => Settings::preset(preset),
-            (None, Some(file)) => Settings::read(file),
-            (None, None) => Settings::default_for(&self.data),
+        let model_type = self.model.as_deref().map(model_type).transpose()?.unwrap_or_default();
+        let mut settings = match (&self.preset, self.config.as_deref().or(fallback)) {
+            (Some(preset), _) => Settings::preset(preset)?,
+            (None, Some(file)) => Settings::read(file)?,
+            (None, None) => Settings::preset(
+                Settings::preset_for(&model_type).unwrap_or(Settings::default_preset(&self.data)),
+            )?,
         };
-        let mut settings =
-            self.set.iter().try_fold(base?, |settings, (key, value)| settings.with(key, value))?;
+        if let Some(name) = &self.model {
+            settings = settings.with_model(name, &model_type)?;
+        }
+        settings = settings.with_all(&self.set)?;
         settings.train.skip_invalid |= self.skip_invalid;
         Ok(settings)
     }

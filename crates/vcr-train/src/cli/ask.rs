@@ -10,6 +10,7 @@ use vcr_data::Object;
 use super::detect::DetectorChoice;
 use super::output::{Output, check_free, check_name, unused_path};
 use crate::backend::Job;
+use crate::inputs::model_type;
 use crate::{Question, Run, Settings, Trained, Verdict};
 
 #[derive(clap::Args)]
@@ -48,10 +49,10 @@ pub struct Ask {
     /// Replace that file if it exists
     #[arg(long)]
     overwrite: bool,
-    /// Without a run: what answers [default: siglip, or smolvlm if there is text to write]
+    /// Without a run: what answers [default: that of --model, else smolvlm]
     #[arg(long, value_name = "NAME", conflicts_with = "run", value_parser = ["siglip", "smolvlm", "smolvlm-256m"])]
     preset: Option<String>,
-    /// Without a run: another model of that preset's family, by its Hugging Face name or folder
+    /// Without a run: another SmolVLM or SigLIP, by its Hugging Face name or folder
     #[arg(long, value_name = "NAME", conflicts_with = "run")]
     model: Option<String>,
 }
@@ -94,12 +95,7 @@ impl Job for Ask {
         }
         let trained = match run {
             Some(run) => run.load::<B::InnerBackend>(device)?,
-            None => {
-                let default =
-                    if self.answer.is_empty() || self.explain { "smolvlm" } else { "siglip" };
-                let preset = self.preset.as_deref().unwrap_or(default);
-                Trained::zero_shot(untrained(preset, self.model)?, device)?
-            }
+            None => Trained::zero_shot(untrained(self.preset.as_deref(), self.model)?, device)?,
         };
         let reply = trained.ask(&question)?;
         reply.draw(&out)?;
@@ -136,20 +132,17 @@ impl Job for Ask {
     }
 }
 
-fn untrained(preset: &str, model: Option<String>) -> Result<Settings> {
-    let (mut settings, is_siglip) = (Settings::preset(preset)?, preset == "siglip");
-    if is_siglip {
+fn untrained(preset: Option<&str>, model: Option<String>) -> Result<Settings> {
+    let model_type = model.as_deref().map(model_type).transpose()?.unwrap_or_default();
+    let preset = preset.or(Settings::preset_for(&model_type)).unwrap_or("smolvlm");
+    if preset == "siglip" {
         note!(
-            "there is no run, so SigLIP picks the choice that best describes the picture, without reading the question"
+            "untrained, SigLIP picks the choice that best describes the picture, without reading the question"
         );
     }
-    let Some(model) = model else { return Ok(settings) };
-    settings.text.model = model.clone();
-    // The preset's heads were chosen for its own model.
-    if is_siglip {
-        settings.with("objects.encoder", &model)
-    } else {
-        settings.with("model.maps", "[]")
+    match model {
+        Some(name) => Settings::preset(preset)?.with_model(&name, &model_type),
+        None => Settings::preset(preset),
     }
 }
 

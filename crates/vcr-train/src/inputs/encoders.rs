@@ -1,5 +1,6 @@
 //! Loading the frozen encoders that have been found.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -9,10 +10,11 @@ use vcr_data::store::f16;
 use vcr_data::{Phrasing, Vocabulary};
 use vcr_models::Needs;
 use vcr_models::encoders::{
-    BlindEncoder, BoxEncoder, ImageEncoder, ImageModel, ImageTokenizer, MaskedEncoder,
-    PixelEncoder, RegionEncoder, ResNetEncoder, SentenceEncoder, VisionTransformer, WordEncoder,
+    BlindEncoder, BoxEncoder, ImageEncoder, ImageModel, MaskedEncoder, PixelEncoder, RegionEncoder,
+    ResNetEncoder, SentenceEncoder, VisionTransformer, WordEncoder,
 };
 
+use super::sources::Role;
 use super::{Input, Sources};
 use crate::Settings;
 use crate::settings::{ObjectSettings, Pooling, TextInput};
@@ -33,52 +35,58 @@ impl<B: Backend> Encoders<B> {
         needs: &Needs,
         device: &B::Device,
     ) -> Result<Self> {
-        let (Settings { objects, text, .. }, inputs) = (settings, &sources.encoders);
-        let path = &inputs[0].path;
-        let regions: Option<Arc<dyn RegionEncoder>> = match (&needs.region_encoder, objects.pooling)
-        {
-            (Some((_, own)), _) => Some(own.clone()),
-            _ if objects.imported().is_some() => None,
-            _ if objects.encoder == ObjectSettings::PIXELS => Some(Arc::new(PixelEncoder)),
-            _ if objects.encoder == ObjectSettings::NONE => Some(Arc::new(BlindEncoder)),
-            _ if objects.encoder == ObjectSettings::BOXES => Some(Arc::new(BoxEncoder)),
-            _ if path.is_file() => {
-                Some(Arc::new(MaskedEncoder::<B>::load_checkpoint(path, device)?))
+        let (regions, words, sentences, images) = Default::default();
+        let mut encoders = Self { regions, words, sentences, images, device: device.clone() };
+        for input in sources.encoders.iter().cloned() {
+            let path = &input.path.clone();
+            match input.role {
+                Role::None => {}
+                Role::Regions => {
+                    let encoder = region_encoder::<B>(path, &settings.objects, needs, device)?;
+                    encoders.regions = encoder.map(|encoder| (input, encoder));
+                }
+                Role::Words => {
+                    let encoder = WordEncoder::load(path, settings.text.max_pieces, device)?;
+                    encoders.words = Some((input, Arc::new(encoder)));
+                }
+                Role::Sentences => {
+                    encoders.sentences = Some((input, SentenceEncoder::load(path, device)?))
+                }
+                Role::Tower => {
+                    encoders.images.push((input, settings.model.load_tower::<B>(path, device)?))
+                }
+                Role::ImageInput(index) => {
+                    encoders.images.push((input, needs.image_inputs[index].1.clone()))
+                }
             }
-            _ if ImageModel::of(path)? == ImageModel::Transformer => {
-                Some(Arc::new(VisionTransformer::<B>::load(path, device)?))
-            }
-            (_, Pooling::Box) => Some(Arc::new(ResNetEncoder::<B>::load(path, device)?)),
-            (_, Pooling::Mask) => Some(Arc::new(MaskedEncoder::<B>::load(path, device)?)),
-        };
-        let mut words = None;
-        if text.input == TextInput::Features && text.imported().is_none() {
-            let encoder = WordEncoder::load(&inputs[1].path, text.max_pieces, device)?;
-            words = Some((inputs[1].clone(), Arc::new(encoder)));
         }
-        let mut sentences = None;
-        if text.input == TextInput::Sentences {
-            sentences = Some((inputs[1].clone(), SentenceEncoder::load(&inputs[1].path, device)?));
-        }
-        let mut images = Vec::<(_, Arc<dyn ImageEncoder>)>::new();
-        if text.input == TextInput::Chat && objects.encoder != ObjectSettings::NONE {
-            let tower = ImageTokenizer::<B>::load(&inputs[1].path, device)?;
-            images.push((inputs[1].clone(), Arc::new(tower)));
-        }
-        let own = inputs[inputs.len() - needs.image_inputs.len()..].iter().zip(&needs.image_inputs);
-        images.extend(own.map(|(input, (_, encoder))| (input.clone(), encoder.clone())));
-        Ok(Self {
-            regions: regions.map(|encoder| (inputs[0].clone(), encoder)),
-            words,
-            sentences,
-            images,
-            device: device.clone(),
-        })
+        Ok(encoders)
     }
 
     pub fn sentence_width(&self) -> Option<usize> {
         self.sentences.as_ref().map(|(_, encoder)| encoder.width())
     }
+}
+
+fn region_encoder<B: Backend>(
+    path: &Path,
+    objects: &ObjectSettings,
+    needs: &Needs,
+    device: &B::Device,
+) -> Result<Option<Arc<dyn RegionEncoder>>> {
+    Ok(Some(match (&needs.region_encoder, objects.pooling) {
+        (Some((_, own)), _) => own.clone(),
+        _ if objects.imported().is_some() => return Ok(None),
+        _ if objects.encoder == ObjectSettings::PIXELS => Arc::new(PixelEncoder),
+        _ if objects.encoder == ObjectSettings::NONE => Arc::new(BlindEncoder),
+        _ if objects.encoder == ObjectSettings::BOXES => Arc::new(BoxEncoder),
+        _ if path.is_file() => Arc::new(MaskedEncoder::<B>::load_checkpoint(path, device)?),
+        _ if ImageModel::of(path)? == ImageModel::Transformer => {
+            Arc::new(VisionTransformer::<B>::load(path, device)?)
+        }
+        (_, Pooling::Box) => Arc::new(ResNetEncoder::<B>::load(path, device)?),
+        (_, Pooling::Mask) => Arc::new(MaskedEncoder::<B>::load(path, device)?),
+    }))
 }
 
 /// Each candidate's word features, rounded as a store holds them.

@@ -19,4 +19,4 @@ pub use encoders::{Encoders, rounded, text_encoding, word_rows};
 pub use features::{Features, data_fingerprint, prepare, prepare_subsets};
 pub use loader::DataLoader;
 pub use prefetch::prefetch;
-pub use sources::{Input, Sources, find_files};
+pub use sources::{Input, Sources, find_files, model_type};

@@ -9,47 +9,42 @@ use vcr_data::store::IMPORTED;
 use vcr_models::encoders::{
     ImageModel, check_bert_folder, check_detector_folder, check_sentence_folder,
 };
-use vcr_models::{Needs, smolvlm};
+use vcr_models::{Frozen, Needs};
 
 use super::hub::{self, Files};
 use crate::Settings;
 use crate::settings::{ObjectSettings, Pooling, TextInput};
 
 const BERT: Files = Files {
-    check: check_bert_folder,
+    check: &check_bert_folder,
     ..Files::of(&["config.json", "tokenizer.json", "model.safetensors"])
 };
 const IMAGE_MODEL: Files = Files {
     required: &["model.safetensors"],
     optional: &["config.json", "preprocessor_config.json"],
-    check: |folder| ImageModel::of(folder).map(drop),
+    check: &|folder| ImageModel::of(folder).map(drop),
 };
 const WITH_PREPROCESSOR: Files =
     Files::of(&["config.json", "preprocessor_config.json", "model.safetensors"]);
 const SENTENCE_MODEL: Files = Files {
-    check: check_sentence_folder,
+    check: &check_sentence_folder,
     ..Files::of(&["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"])
-};
-const CHAT_MODEL: Files = Files {
-    required: &[
-        "config.json",
-        "preprocessor_config.json",
-        "tokenizer.json",
-        "tokenizer_config.json",
-        "model.safetensors",
-    ],
-    optional: &["chat_template.jinja", "chat_template.json", "model.safetensors.index.json"],
-    check: smolvlm::check_folder,
 };
 
 /// The folder of a DETR, which no run depends on.
 pub fn find_detector(name: &str) -> Result<PathBuf> {
-    Ok(hub::locate(name, None, Files { check: check_detector_folder, ..WITH_PREPROCESSOR })?.0)
+    Ok(hub::locate(name, None, Files { check: &check_detector_folder, ..WITH_PREPROCESSOR })?.0)
 }
 
 /// The folder of `name`, a local one or a model on the hub, with these files in it.
 pub fn find_files(name: &str, files: &[&str]) -> Result<PathBuf> {
     Ok(hub::locate(name, None, Files::of(files))?.0)
+}
+
+/// The `model_type` in a pretrained model's `config.json`.
+pub fn model_type(name: &str) -> Result<String> {
+    let file = find_files(name, &["config.json"])?.join("config.json");
+    Ok(vcr_models::encoders::read_json(&file)?["model_type"].as_str().unwrap_or_default().into())
 }
 
 /// One encoder, tokeniser or set of weights, exactly.
@@ -63,6 +58,22 @@ pub struct Input {
     /// Its folder or file on this machine.
     #[serde(skip)]
     pub path: PathBuf,
+    #[serde(skip)]
+    pub role: Role,
+}
+
+/// What an encoder that has been found is to compute.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Role {
+    #[default]
+    None,
+    Regions,
+    Words,
+    Sentences,
+    /// The image input of the backbone's frozen model.
+    Tower,
+    /// This one of the backbone's own image inputs.
+    ImageInput(usize),
 }
 
 impl Input {
@@ -75,7 +86,13 @@ impl Input {
             digest.add_file(file)?;
         }
         let path = files.first().cloned().unwrap_or_default();
-        Ok(Self { name: name.into(), revision: None, fingerprint: digest.hex(), path })
+        Ok(Self {
+            name: name.into(),
+            revision: None,
+            fingerprint: digest.hex(),
+            path,
+            role: Role::None,
+        })
     }
 
     /// Its name without any `@revision`, if it is from the hub.
@@ -100,7 +117,13 @@ impl Input {
 
     fn imported(name: &str) -> Self {
         let name = format!("{IMPORTED}{name}");
-        Self { fingerprint: name.clone(), name, revision: None, path: PathBuf::new() }
+        Self {
+            fingerprint: name.clone(),
+            name,
+            revision: None,
+            path: PathBuf::new(),
+            role: Role::None,
+        }
     }
 }
 
@@ -125,33 +148,47 @@ impl Sources {
     /// Finds what every use of a run needs: its encoders and its frozen weights.
     pub fn find(&self, Settings { objects, text, .. }: &Settings, needs: &Needs) -> Result<Self> {
         let own = |name: &str, files: Vec<_>| Input::of_files(name, &format!("own {name}"), &files);
-        let mut found = Self::default();
-        found.encoders.push(match &needs.region_encoder {
+        let regions = match &needs.region_encoder {
             Some((name, encoder)) => own(name, encoder.files())?,
             None => self.find_region_encoder(objects)?,
-        });
+        };
+        let frozen = needs
+            .frozen
+            .as_ref()
+            .map(|frozen| self.find_frozen(frozen, &text.model))
+            .transpose()?;
+        let mut encoders = vec![(Role::Regions, regions)];
         if let Some(name) = text.imported() {
-            found.encoders.push(Input::imported(name));
+            encoders.push((Role::None, Input::imported(name)));
         } else if text.input == TextInput::Features {
             let recipe = format!("bert 1, {} pieces", text.max_pieces);
-            found.encoders.push(self.find_model(&text.model, &recipe, BERT)?);
-        } else if text.input == TextInput::Sentences {
-            found.encoders.push(self.find_model(&text.model, "sentences 1", SENTENCE_MODEL)?);
-        } else if text.input == TextInput::Chat {
-            let model = self.find_chat_model(&text.model)?;
-            if objects.encoder != ObjectSettings::NONE {
-                found.encoders.push(Input { name: smolvlm::IMAGE_TOKENS.into(), ..model.clone() });
-            }
-            found.frozen = Some(model);
+            encoders.push((Role::Words, self.find_model(&text.model, &recipe, BERT)?));
+        } else if needs.reads_sentences {
+            encoders.push((
+                Role::Sentences,
+                self.find_model(&text.model, "sentences 1", SENTENCE_MODEL)?,
+            ));
         }
-        for (name, encoder) in &needs.image_inputs {
-            found.encoders.push(own(name, encoder.files())?);
+        let tower = needs.frozen.as_ref().and_then(|frozen| frozen.tower).zip(frozen.clone());
+        if let Some((name, model)) = tower.filter(|_| objects.encoder != ObjectSettings::NONE) {
+            encoders.push((Role::Tower, Input { name: name.into(), ..model }));
         }
-        if let Some(frozen) = &needs.frozen {
-            let files: Vec<_> = frozen.files.iter().map(String::as_str).collect();
-            found.frozen = Some(self.find_model(&frozen.model, "frozen", Files::of(&files))?);
+        for (index, (name, encoder)) in needs.image_inputs.iter().enumerate() {
+            encoders.push((Role::ImageInput(index), own(name, encoder.files())?));
         }
-        Ok(found)
+        let encoders = encoders.into_iter().map(|(role, input)| Input { role, ..input }).collect();
+        Ok(Self { encoders, frozen, ..Self::default() })
+    }
+
+    fn find_frozen(&self, frozen: &Frozen, text_model: &str) -> Result<Input> {
+        let name = frozen.model.as_deref().unwrap_or(text_model);
+        let required = Vec::from_iter(frozen.files.iter().map(String::as_str));
+        let check = &|folder: &Path| (frozen.inspect)(folder).map(drop);
+        let files = Files { required: &required, optional: frozen.optional_files, check };
+        let (path, revision) = self.locate(name, files)?;
+        let files = files.names(&path)?.into_iter().map(|file| path.join(file));
+        let files = Vec::from_iter(files.chain((frozen.inspect)(&path)?));
+        Ok(Input { path, revision, ..Input::of_files(name, frozen.recipe, &files)? })
     }
 
     pub fn find_bert(&self, name: &str) -> Result<Input> {
@@ -187,13 +224,6 @@ impl Sources {
                 bail!("{name} is no ResNet, and pools by box only; set `objects.pooling=box`")
             }
         }
-    }
-
-    fn find_chat_model(&self, name: &str) -> Result<Input> {
-        let (path, revision) = self.locate(name, CHAT_MODEL)?;
-        let files = CHAT_MODEL.names(&path)?.into_iter().map(|file| path.join(file));
-        let files = Vec::from_iter(files.chain([smolvlm::template_file(&path)]));
-        Ok(Input { path, revision, ..Input::of_files(name, "chat 1", &files)? })
     }
 
     fn find_model(&self, name: &str, recipe: &str, files: Files) -> Result<Input> {

@@ -123,7 +123,7 @@ impl<'a> Recipe<'a> {
         let (split, (id, encoder)) = (&checked.split, encoders.words.as_ref()?);
         let manifest = Manifest::new("words", 2 * split.labels().ok()?.len(), encoder.width())
             .with_encoder(&id.name, &id.fingerprint)
-            .with_data(split.text_fingerprint());
+            .with_data(&split.words_fingerprint());
         let phrasings = |entry: usize| {
             let record = &split.records()[entry / 2];
             let answer = record.labels.map_or(0, |labels| labels.answer);
@@ -162,7 +162,7 @@ impl<'a> Recipe<'a> {
         let texts = split.distinct_sentences();
         let manifest = Manifest::new("sentences", texts.len(), encoder.width())
             .with_encoder(&id.name, &id.fingerprint)
-            .with_data(split.text_fingerprint());
+            .with_data(&split.sentences_fingerprint());
         Some(Self {
             folder: features.join(manifest.folder_name()),
             manifest,

@@ -22,12 +22,11 @@ impl Settings {
         self.check_combinations(needs)
     }
 
-    /// What a backbone of the user's own needs if it has not said: the preset's tokens.
+    /// What a backbone of the user's own needs if it has not said: the preset's inputs.
     pub(crate) fn undeclared_needs(&self) -> Needs {
-        let (preset, mut needs) = (self.model.needs(), Needs::default());
-        (needs.units, needs.published) = (preset.units, preset.published);
-        (needs.reads_sentences, needs.reads_text) = (preset.reads_sentences, preset.reads_text);
-        needs.has_shifts = preset.has_shifts;
+        let (mut needs, open) = (self.model.needs(), Needs::default());
+        (needs.reads_word_features, needs.has_maps, needs.has_shifts) = (true, true, true);
+        (needs.is_zero_shot, needs.max_pieces) = (false, open.max_pieces);
         needs
     }
 

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use toml::{Table, Value};
 
 use super::keys::suggestion;
-use super::{FORMAT_VERSION, Pooling, Settings, TextInput};
+use super::{FORMAT_VERSION, ObjectSettings, Pooling, Settings, TextInput};
 
 /// The longest settings or study file.
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -17,11 +17,11 @@ const STORED_KEYS: [&str; 8] =
 pub(crate) const FIT: &str = "train.fit_micro_batch";
 
 impl Settings {
-    /// `scenes-vanilla` for generated scenes, and `vanilla` for any other dataset.
-    pub fn default_for(data: &Path) -> Result<Self> {
+    /// `scenes-vanilla` for generated scenes, and `siglip` for any other dataset.
+    pub(crate) fn default_preset(data: &Path) -> &'static str {
         let is_generated =
             vcr_data::SPLITS.iter().any(|split| vcr_data::Split::is_generated(data, split));
-        Self::preset(if is_generated { "scenes-vanilla" } else { "vanilla" })
+        if is_generated { "scenes-vanilla" } else { "siglip" }
     }
 
     /// Reads a TOML file that names a `preset` and changes some of its settings. A run's
@@ -46,7 +46,7 @@ impl Settings {
                     "`preset` is missing; begin the file with a line such as preset = \"vanilla\""
                 );
             };
-            let mut changes = leaves(table);
+            let changes = leaves(table.clone());
             if let Some((_, kind)) = changes.iter().find(|leaf| is_stored && leaf.0 == "model.kind")
             {
                 let defaults = Self::defaults(&preset, kind.clone())?;
@@ -54,11 +54,7 @@ impl Settings {
                     .into_iter()
                     .try_fold(defaults, |all, (key, value)| all.replace(&key, value));
             }
-            // Last, since `train.micro_tokens` changes it.
-            changes.sort_by_key(|(key, _)| key == FIT);
-            changes
-                .into_iter()
-                .try_fold(Self::preset(&preset)?, |all, (key, value)| all.with_value(&key, value))
+            Self::preset(&preset)?.with_table(table)
         };
         read().with_context(|| path.display().to_string())
     }
@@ -85,7 +81,48 @@ impl Settings {
 
     pub(crate) fn with_value(mut self, key: &str, value: Value) -> Result<Self> {
         self.train.fit_micro_batch &= key != "train.micro_tokens";
+        if key == "text.model"
+            && value.as_str().is_some_and(|name| !is_same_model(name, &self.text.model))
+        {
+            self.model.forget_model();
+        }
         self.replace(key, value)
+    }
+
+    /// Makes several changes, in which their order does not matter.
+    pub(crate) fn with_all(self, changes: &[(String, String)]) -> Result<Self> {
+        let mut changes = Vec::from_iter(changes);
+        changes.sort_by_key(|(key, _)| turn_of(key));
+        changes.into_iter().try_fold(self, |settings, (key, value)| settings.with(key, value))
+    }
+
+    pub(crate) fn with_table(self, table: Table) -> Result<Self> {
+        let mut changes = leaves(table);
+        changes.sort_by_key(|(key, _)| turn_of(key));
+        changes
+            .into_iter()
+            .try_fold(self, |settings, (key, value)| settings.with_value(&key, value))
+    }
+
+    /// The preset for a pretrained model of this `model_type`, if one is built around it.
+    pub(crate) fn preset_for(model_type: &str) -> Option<&'static str> {
+        match model_type {
+            "siglip" => Some("siglip"),
+            "idefics3" | "smolvlm" => Some("smolvlm"),
+            _ => None,
+        }
+    }
+
+    /// Sets every part that comes from the pretrained model `name`.
+    pub(crate) fn with_model(mut self, name: &str, model_type: &str) -> Result<Self> {
+        match self.text.input {
+            TextInput::Sentences if self.objects.encoder == ObjectSettings::NONE => {}
+            TextInput::Sentences => self.objects.encoder = name.into(),
+            TextInput::Pieces | TextInput::Features if model_type == "bert" => {}
+            TextInput::Chat => {}
+            _ => return self.with_value("objects.encoder", name.into()),
+        }
+        self.with_value("text.model", name.into())
     }
 
     /// Whether a GPU's memory takes the place of `train.micro_tokens`: only where that is a limit
@@ -143,6 +180,19 @@ impl Settings {
         }
         Ok(self)
     }
+}
+
+/// A setting that changes another comes before it.
+fn turn_of(key: &str) -> bool {
+    !["text.model", "train.micro_tokens"].contains(&key)
+}
+
+/// Whatever their revisions, and however a folder is spelt.
+fn is_same_model(name: &str, other: &str) -> bool {
+    let [own, other] = [name, other].map(|name| {
+        Path::new(name).canonicalize().unwrap_or(name.split('@').next().unwrap_or(name).into())
+    });
+    own == other
 }
 
 /// pandas and spreadsheets write 3 as 3.0.

@@ -57,7 +57,7 @@ pub struct Study {
     /// Where feature stores are kept
     #[arg(long, value_name = "DIR", default_value = "features")]
     features: PathBuf,
-    /// The base preset [default: the file's; else scenes-vanilla for generated scenes, else vanilla]
+    /// The base preset [default: the file's; else scenes-vanilla for generated scenes, else siglip]
     #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(preset_names()))]
     preset: Option<String>,
     /// Seeds 0 to N - 1 [default: the file's, else 3]
@@ -172,12 +172,11 @@ impl Study {
         let fallback = if scenes.is_some() {
             "scenes-vanilla".into()
         } else {
-            Settings::default_for(data)?.preset
+            Settings::default_preset(data).to_owned()
         };
         let mut design = if name == "controls" {
             let base = Settings::preset(preset.as_ref().unwrap_or(&fallback))?;
-            let base =
-                overrides.iter().try_fold(base, |base, (key, value)| base.with(key, value))?;
+            let base = base.with_all(overrides)?;
             builtin::controls(
                 &base,
                 scenes.is_some() || Split::read_leniently(data, "train")?.0.names_evidence(),

@@ -151,17 +151,8 @@ impl Config {
         overrides: &[(String, String)],
     ) -> Result<Self> {
         let base = Settings::preset(variant.preset.as_deref().unwrap_or(preset))?;
-        let apply = |settings, table: &toml::Table| {
-            (leaves(table.clone()).into_iter())
-                .try_fold(settings, |settings: Settings, (key, value)| {
-                    settings.with_value(&key, value)
-                })
-        };
-        let shared = apply(base.clone(), &design.set)?;
-        let shared = overrides
-            .iter()
-            .try_fold(shared, |settings, (key, value)| settings.with(key, value))?;
-        let settings = apply(shared, &variant.set)?.with_absolute_paths()?;
+        let shared = base.clone().with_table(design.set.clone())?.with_all(overrides)?;
+        let settings = shared.with_table(variant.set.clone())?.with_absolute_paths()?;
         settings.validate()?;
         ensure!(
             settings.train.seed == base.train.seed,

@@ -21,7 +21,7 @@ use align_losses::Similarity;
 use anyhow::{Context, Result, ensure};
 use burn::module::AutodiffModule;
 use burn::tensor::backend::AutodiffBackend;
-use vcr_data::batch::InputShape;
+use vcr_data::batch::{InputShape, Units};
 use vcr_data::files::Fingerprint;
 use vcr_data::{Part, Vocabulary};
 use vcr_models::{Backbone, Needs};
@@ -31,7 +31,7 @@ use crate::inputs::{
     CheckedSplit, DataLoader, Encoders, Features, Skip, Sources, data_fingerprint, text_encoding,
 };
 use crate::run::{Inputs, Networks, RunLock, State};
-use crate::settings::{Align, TextInput};
+use crate::settings::Align;
 use crate::{Run, Settings};
 use epochs::Epochs;
 use objective::Objective;
@@ -175,7 +175,7 @@ impl<B: AutodiffBackend> Training<B> {
         };
         let vocabulary = match &start.tokenizer {
             Some(file) => Vocabulary::read(file)?,
-            None if settings.text.input == TextInput::Chat => Vocabulary::default(),
+            None if needs.units == Units::Spans => Vocabulary::default(),
             None => Vocabulary::learn(&first.split),
         };
         let text = text_encoding(&settings, needs, vocabulary);

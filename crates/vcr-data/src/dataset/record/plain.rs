@@ -95,9 +95,11 @@ pub fn parse(
     let img_fn = raw.image.replace('\\', "/");
     let objects = raw.objects.as_deref().or_else(|| detections.of(&img_fn));
     let names: Vec<_> = objects.into_iter().flatten().map(|object| object.name.clone()).collect();
-    let sentences =
-        |texts: &[Text]| Vec::from_iter(texts.iter().map(|text| Sentence::from_text(&text.0)));
-    let (question, answers) = (Sentence::from_text(&raw.question.0), sentences(&raw.answers));
+    let sentences = |texts: &[Text]| {
+        Vec::from_iter(texts.iter().map(|text| Sentence::typed(&text.0, !names.is_empty())))
+    };
+    let (question, answers) =
+        (Sentence::typed(&raw.question.0, !names.is_empty()), sentences(&raw.answers));
     let rationales = sentences(raw.rationales.as_deref().unwrap_or_default());
 
     let mut problems = Vec::new();

@@ -59,7 +59,11 @@ pub(crate) fn sentence_fault(sentence: &Sentence, objects: usize) -> Option<Stri
     }
     match length {
         0 => Some("is empty; give at least one word".into()),
-        1..=MAX_WORDS => sentence.tagged().find_map(|index| index_fault(index, objects)),
+        1..=MAX_WORDS => {
+            let fault = sentence.tagged().find_map(|index| index_fault(index, objects))?;
+            let hint = r"; if it is no tag, write a backslash before it, as in \[0, 1]";
+            Some(if sentence.spaces(0).is_some() { fault + hint } else { fault })
+        }
         _ => Some(format!("{length} words; the limit is {MAX_WORDS}")),
     }
 }

@@ -50,7 +50,7 @@ pub struct Chat {
 }
 
 /// The file in a SmolVLM's `folder` that `transformers` takes the chat template from.
-pub fn template_file(folder: &Path) -> PathBuf {
+pub(super) fn template_file(folder: &Path) -> PathBuf {
     let own = ["chat_template.jinja", "chat_template.json"].map(|name| folder.join(name));
     own.into_iter().find(|file| file.exists()).unwrap_or(folder.join("tokenizer_config.json"))
 }

@@ -8,12 +8,27 @@ use burn::prelude::*;
 use vcr_data::batch::Units;
 
 use super::adapters::Adapter;
-use super::chat::Chat;
+use super::chat::{Chat, template_file};
 use super::llama::{Llama, LlamaConfig};
-use super::{Frozen, Smolvlm, Tags};
-use crate::encoders::TokenGrid;
+use super::{Frozen, IMAGE_TOKENS, Smolvlm, Tags};
+use crate::encoders::{ImageEncoder, ImageTokenizer, TokenGrid};
 use crate::error::require;
 use crate::{Needs, Result};
+
+const FILES: [&str; 5] = [
+    "config.json",
+    "preprocessor_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "model.safetensors",
+];
+const OPTIONAL_FILES: [&str; 5] = [
+    "chat_template.jinja",
+    "chat_template.json",
+    "model.safetensors.index.json",
+    "processor_config.json",
+    "adapter_config.json",
+];
 
 /// The settings of a [`Smolvlm`].
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -44,14 +59,28 @@ impl crate::backbones::BuiltIn for SmolvlmConfig {
             reads_text: true,
             reads_word_features: false,
             is_zero_shot: true,
+            frozen: Some(crate::Frozen {
+                optional_files: &OPTIONAL_FILES,
+                inspect: |folder| read_settings(folder).map(|_| vec![template_file(folder)]),
+                recipe: "chat 1",
+                tower: Some(IMAGE_TOKENS),
+                ..crate::Frozen::of(&FILES)
+            }),
             ..Needs::default()
         }
     }
-}
 
-/// Judges a SmolVLM's folder by all but its weights, so it can be called before they are downloaded.
-pub fn check_folder(folder: &Path) -> Result<()> {
-    read_settings(folder).map(drop)
+    fn forget_model(&mut self) {
+        self.maps.clear();
+    }
+
+    fn load_tower<B: Backend>(
+        &self,
+        folder: &Path,
+        device: &B::Device,
+    ) -> Result<Arc<dyn ImageEncoder>> {
+        Ok(Arc::new(ImageTokenizer::<B>::load(folder, device)?))
+    }
 }
 
 fn read_settings(folder: &Path) -> Result<(usize, LlamaConfig, Chat)> {

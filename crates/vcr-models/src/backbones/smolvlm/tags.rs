@@ -27,7 +27,7 @@ impl Tags {
                     Self::Positions if region > 0 => by_position(span, corners[region]),
                     _ => span.text.clone(),
                 };
-                if parts.is_empty() {
+                if span.needs_capital {
                     text.get_mut(..1).into_iter().for_each(str::make_ascii_uppercase);
                 }
                 parts.push(Part::Text(if span.is_spaced { format!(" {text}") } else { text }));

@@ -20,12 +20,12 @@ pub struct Files<'a> {
     pub required: &'a [&'a str],
     pub optional: &'a [&'a str],
     /// Judges the folder before any weights are fetched.
-    pub check: fn(&Path) -> vcr_models::Result<()>,
+    pub check: &'a dyn Fn(&Path) -> vcr_models::Result<()>,
 }
 
 impl<'a> Files<'a> {
     pub const fn of(required: &'a [&'a str]) -> Self {
-        Self { required, optional: &[], check: |_| Ok(()) }
+        Self { required, optional: &[], check: &|_| Ok(()) }
     }
 
     /// The required files, with the weights' shards if `folder` has an index of them.
