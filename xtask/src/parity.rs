@@ -15,7 +15,7 @@ use vcr_train::backend::{Cpu, Job, devices};
 use vcr_train::settings::TextInput;
 use vcr_train::stepper::{Stepper, trains_in};
 
-use crate::generated::{self, Dataset, Stores};
+use crate::generated::{self, Dataset, Lengths, Stores};
 use crate::tensors::{self, Values, largest, whole_gap, worst_gap};
 
 /// With a small ε, Adam would turn rounding in a tiny gradient into a whole step.
@@ -76,7 +76,7 @@ impl Job for CheckModels {
             preset,
             changes,
             widths: Stores { regions: 8, words: 8 },
-            // Batch norm and a maximum magnify rounding, the more so among few questions.
+            // Batch norm magnifies rounding, the more so among few questions.
             updates: match changes {
                 RECURRENT => &[&[0..12], &[12..24], &[0..7, 7..16]],
                 _ => &[&[0..3], &[0..3], &[0..1, 1..3]],
@@ -134,7 +134,10 @@ impl<'a> Start<'a> {
             settings.text.model = generated::NARROW_SMOLVLM.into();
         }
         let settings = generated::with_smolvlm(settings, folder.path())?;
-        Dataset::of(QUESTIONS).write(folder.path(), "train")?;
+        // R2C takes a maximum over a choice's words. Rounding can hand that to another word, and one
+        // such jump changes the gradient by several percent.
+        let lengths = if case.preset == "r2c" { Lengths::OneWordChoices } else { Lengths::Real };
+        Dataset { lengths, ..Dataset::of(QUESTIONS) }.write(folder.path(), "train")?;
         let start = Self { case, settings, folder };
         Cpu::seed(&Default::default(), 0);
         start
@@ -203,23 +206,18 @@ impl<'a> Start<'a> {
         let mut failed = 0;
         for &precision in precisions {
             let is_exact = precision == Precision::F32 && !rounds_to_tf32::<B::InnerBackend>();
-            // R2C takes a maximum over tokens. Rounding can hand that to another, and so change a
-            // whole step's gradient. There the median step counts, and elsewhere the worst.
-            let can_jump = self.case.preset == "r2c" && !is_exact;
-            let rank = if can_jump { 1 } else { 2 };
-            // Such a jump, or bf16's rounding, can be as large as a small tensor's gradient.
+            // bf16's rounding can be as large as a small tensor's gradient.
             let allowed: &[f64] = match precision {
                 _ if is_exact && is_cpu && is_smolvlm => &[1e-3, 2e-3, 5e-3],
                 _ if is_exact => &[1e-3, 1e-3, 2e-3],
                 Precision::Bf16 => &[2e-2, 0.2],
-                _ if can_jump => &[1e-2, 3e-2],
                 _ => &[1e-2, 3e-2, 0.2],
             };
             let found = gaps(&expected, &self.steps::<B>(precision, devices)?);
             let (mut figures, mut has_passed) = (Vec::new(), true);
-            for ((name, gaps), allowed) in FIGURES.iter().zip(found).zip(allowed) {
-                figures.push(format!("{name} {:.1e} of {allowed:e}", gaps[rank]));
-                has_passed &= gaps[rank] <= *allowed;
+            for ((name, gap), allowed) in FIGURES.iter().zip(found).zip(allowed) {
+                figures.push(format!("{name} {gap:.1e} of {allowed:e}"));
+                has_passed &= gap <= *allowed;
             }
             let verdict = if has_passed { "ok" } else { "FAILED" };
             println!(
@@ -233,14 +231,12 @@ impl<'a> Start<'a> {
     }
 }
 
-/// For each of [`FIGURES`], the steps' gaps in rising order.
-fn gaps(expected: &Steps, found: &Steps) -> [Vec<f64>; 3] {
-    let mut gaps = [const { Vec::new() }; 3];
-    for ((loss, gradient), (own_loss, own_gradient)) in expected.iter().zip(found) {
-        gaps[0].push(largest([(own_loss / loss - 1.0).abs()]));
-        gaps[1].push(whole_gap(gradient, own_gradient));
-        gaps[2].push(worst_gap(gradient, own_gradient).0);
-    }
-    gaps.iter_mut().for_each(|gaps| gaps.sort_by(f64::total_cmp));
-    gaps
+/// Each of the [`FIGURES`], at its worst step.
+fn gaps(expected: &Steps, found: &Steps) -> [f64; 3] {
+    let steps = || expected.iter().zip(found);
+    [
+        largest(steps().map(|(expected, found)| (found.0 / expected.0 - 1.0).abs())),
+        largest(steps().map(|(expected, found)| whole_gap(&expected.1, &found.1))),
+        largest(steps().map(|(expected, found)| worst_gap(&expected.1, &found.1).0)),
+    ]
 }

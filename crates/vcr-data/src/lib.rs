@@ -15,13 +15,14 @@ pub mod scenes;
 pub mod store;
 mod text;
 
+pub use dataset::boxes::{BoxOrigin, DefaultBoxes, DetectorSettings, grid_cells};
 pub use dataset::detections::{Detections, Object};
 pub use dataset::images::{AnnotatedImage, ImageCheck};
 pub use dataset::metadata::Metadata;
 pub use dataset::outlines::{Outline, read_outlines};
 pub use dataset::record::{CHOICES, Labels, Record};
 pub use dataset::sentence::{Sentence, Token};
-pub use dataset::split::{SPLITS, Split};
+pub use dataset::split::{Overlap, SPLITS, Split};
 pub use error::{Error, Problem, Result};
 pub use part::Part;
 pub use text::vocabulary::Vocabulary;

@@ -29,6 +29,8 @@ pub struct Needs {
     pub has_maps: bool,
     /// Whether it has [`zero_shifts`](crate::Backbone::zero_shifts), for adversarial training.
     pub has_shifts: bool,
+    /// Whether what it learns depends on which questions share a pass, as with a batch norm.
+    pub has_batch_norm: bool,
     /// Present if it can start from a BERT, or from a checkpoint of its original implementation.
     pub published: Option<Published>,
     /// Takes the place of `objects.encoder`, under a name.
@@ -93,6 +95,7 @@ impl Default for Needs {
             max_pieces: MAX_POSITIONS,
             has_maps: true,
             has_shifts: false,
+            has_batch_norm: false,
             published: None,
             region_encoder: None,
             image_inputs: Vec::new(),

@@ -33,8 +33,8 @@ mod training;
 #[doc(hidden)]
 pub use cli::Allocator;
 pub use cli::{main, print_events};
-use evaluation::{Drops, Faithfulness, Loss, Reliance};
-pub use evaluation::{Evaluation, Judged, Question, Reply, Trained, Verdict};
+use evaluation::{AccuracyDrops, Faithfulness, PairedDrop, Reliance};
+pub use evaluation::{Evaluation, Question, Reply, ScoredQuestion, Trained, Verdict};
 use inputs::detection::ObjectDetector;
 #[doc(hidden)]
 pub use inputs::prepare;

@@ -24,7 +24,7 @@ pub struct Scores {
     /// share an image, and not for the seed. A single image gives none.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub intervals: BTreeMap<String, [f64; 2]>,
-    /// How many picks were between equal probabilities. The first counts.
+    /// How many picks were between equal probabilities. Each counts as a guess between those would.
     pub ties: usize,
     /// The mean of `c^{A+}·c^{R+}`.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -83,4 +83,12 @@ impl Scores {
 pub(crate) fn mean(values: impl Iterator<Item = f64>) -> Option<f64> {
     let (sum, count) = values.fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
     (count > 0.0).then_some(sum / count)
+}
+
+/// A sentence on so many ties, with a space before it; nothing if there are none.
+pub(crate) fn note_on_ties(count: usize) -> String {
+    if count == 0 {
+        return String::new();
+    }
+    format!(" Picks that were ties, each counted as a guess: {count}.")
 }

@@ -28,6 +28,8 @@ pub enum Lengths {
     Real,
     /// Past every limit of the presets, so that they decide.
     Longest,
+    /// The real ones, but each choice is one word.
+    OneWordChoices,
 }
 
 #[derive(Clone, Copy)]
@@ -103,7 +105,8 @@ impl Draw {
     }
 
     fn sentence(&mut self, spread: Spread, objects: usize) -> Vec<Value> {
-        (0..self.length(spread))
+        let is_one_word = self.lengths == Lengths::OneWordChoices && spread != QUESTION;
+        (0..if is_one_word { 1 } else { self.length(spread) })
             .map(|_| match self.random.random_bool(TAG_SHARE) {
                 true => json!([self.random.random_range(0..objects)]),
                 // Zipf's law.

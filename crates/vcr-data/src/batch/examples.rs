@@ -44,6 +44,7 @@ pub struct Examples {
     image_inputs: Vec<(String, FeatureStore)>,
     padding: Padding,
     is_staged: bool,
+    answers_only: bool,
 }
 
 impl Examples {
@@ -64,6 +65,7 @@ impl Examples {
             image_inputs: Vec::new(),
             padding: Padding::Exact,
             is_staged: false,
+            answers_only: false,
         }
     }
 
@@ -99,6 +101,11 @@ impl Examples {
     /// [`into_backend`](Batch::into_backend) copies to a GPU. Call that before a model reads it.
     pub fn staged(self, is_staged: bool) -> Self {
         Self { is_staged, ..self }
+    }
+
+    /// Leaves the rationales out of each [`batch`](Self::batch).
+    pub fn with_answers_only(self, answers_only: bool) -> Self {
+        Self { answers_only, ..self }
     }
 
     /// Rounds the batches' sizes.
@@ -183,9 +190,14 @@ impl Examples {
             Vec::from_iter(questions.iter().copied().zip(labels.iter().map(task)))
         };
         let answers = self.task_input(&asked(|_| Task::Answer), objects.clone())?;
+        let rationales = if self.answers_only {
+            Vec::new()
+        } else {
+            asked(|labels| Task::Rationale(labels.answer))
+        };
         let rationales = TaskInput {
             image_inputs: answers.image_inputs.clone(),
-            ..self.text_input(&asked(|labels| Task::Rationale(labels.answer)), objects)?
+            ..self.text_input(&rationales, objects)?
         };
         let tensor = |label: fn(&Labels) -> usize| {
             let values: Vec<_> = labels.iter().map(|labels| label(labels) as i32).collect();

@@ -1,14 +1,15 @@
 //! `objects.jsonl`: the objects of a plain dataset's images, for the records that list none.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use super::record::parse_json;
 use super::split::lines::Lines;
-use crate::files::write_atomically;
-use crate::{Error, Problem, Result};
+use crate::files::{Fingerprint, write_atomically};
+use crate::{DetectorSettings, Error, Problem, Result};
 
 /// A named box.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -30,14 +31,43 @@ impl Object {
 
 #[derive(Serialize, Deserialize)]
 #[serde(expecting = "a JSON object with `image` and `objects`")]
-struct Line<Name, Objects> {
-    image: Name,
-    objects: Objects,
+struct Line {
+    image: String,
+    objects: Vec<Object>,
+    detected: Option<Provenance>,
+}
+
+/// The keys of a line and of its objects.
+#[derive(Deserialize)]
+struct Keys {
+    objects: Vec<BTreeMap<String, IgnoredAny>>,
+    #[serde(flatten)]
+    others: BTreeMap<String, IgnoredAny>,
+}
+
+/// What a detector's line says of itself.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Provenance {
+    #[serde(flatten)]
+    pub detector: DetectorSettings,
+    /// Of the image's file.
+    pub image_digest: String,
+    /// It shows whether someone has edited them.
+    objects_digest: String,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Entry {
+    /// The line as it stands in the file, with any keys that we do not read.
+    json: Vec<u8>,
+    pub objects: Vec<Object>,
+    /// `None` for a line that the user has written or edited.
+    pub detected: Option<Provenance>,
 }
 
 /// The objects of each image, by its path within the dataset.
-#[derive(Debug, Default)]
-pub struct Detections(HashMap<String, Vec<Object>>);
+#[derive(Clone, Debug, Default)]
+pub struct Detections(pub(crate) BTreeMap<String, Entry>);
 
 impl Detections {
     /// Where a dataset folder keeps them.
@@ -45,53 +75,100 @@ impl Detections {
         folder.join("objects.jsonl")
     }
 
-    /// Empty if the folder has none.
-    pub fn read(folder: &Path) -> Result<Self> {
-        let (path, mut found) = (Self::file(folder), Self::default());
+    /// Empty if there is no such file.
+    pub fn read(path: &Path) -> Result<Self> {
+        let mut found = Self::default();
         if !path.exists() {
             return Ok(found);
         }
-        for line in Lines::open(&path)? {
+        for line in Lines::open(path)? {
             let line = line?;
-            let json = line.json(&path).map_err(Error::Invalid)?;
-            let Line::<String, _> { image, objects } =
-                parse_json(json, &path).map_err(|problem| problem.on_line(line.number))?;
-            if found.0.insert(image.replace('\\', "/"), objects).is_some() {
+            let json = line.json(path).map_err(Error::Invalid)?;
+            let Line { image, objects, detected } =
+                parse_json(json, path).map_err(|problem| problem.on_line(line.number))?;
+            let has_only_our_keys = serde_json::from_slice(json).is_ok_and(|keys: Keys| {
+                keys.others.len() == 2 && keys.objects.iter().all(|keys| keys.len() == 2)
+            });
+            let detected =
+                detected.filter(|own| has_only_our_keys && own.objects_digest == digest(&objects));
+            let entry = Entry { json: json.into(), objects, detected };
+            if found.0.insert(image.replace('\\', "/"), entry).is_some() {
                 let message = format!("{image:?} has a line already; keep one");
-                return Err(Problem::new(&path, message)
+                return Err(Problem::new(path, message)
                     .on_line(line.number)
                     .in_field("image")
                     .into());
             }
         }
         if found.0.is_empty() {
-            return Err(Problem::new(&path, "is empty; delete it, or write it again").into());
+            return Err(Problem::new(path, "is empty; delete it, or write it again").into());
         }
         Ok(found)
     }
 
-    /// Writes them into a dataset folder, ordered by image, unless there are none.
-    pub fn write(&self, folder: &Path) -> Result<()> {
+    /// Writes them ordered by image, unless there are none.
+    pub fn write(&self, path: &Path) -> Result<()> {
         if self.0.is_empty() {
             return Ok(());
         }
-        let mut images = Vec::from_iter(&self.0);
-        images.sort_by_key(|entry| entry.0);
-        write_atomically(&Self::file(folder), |file| {
-            images.into_iter().try_for_each(|(image, objects)| {
-                serde_json::to_writer(&mut *file, &Line { image, objects })?;
-                writeln!(file)
+        write_atomically(path, |file| {
+            self.0.values().try_for_each(|entry| file.write_all(&[&entry.json[..], b"\n"].concat()))
+        })
+    }
+
+    /// Whether an image of the dataset in `folder` has the user's own objects, or those that
+    /// `detector` has found in the file as it is now.
+    pub fn is_current(&self, folder: &Path, image: &str, detector: &DetectorSettings) -> bool {
+        self.0.get(image).is_some_and(|entry| {
+            entry.detected.as_ref().is_none_or(|own| {
+                own.detector == *detector
+                    && image_digest(&folder.join(image)).is_ok_and(|now| now == own.image_digest)
             })
         })
     }
 
-    /// The objects of an image, if it has an entry.
-    pub fn of(&self, image: &str) -> Option<&[Object]> {
-        self.0.get(image).map(Vec::as_slice)
+    /// Records what `detector` has found in an image of the dataset in `folder`.
+    pub fn insert(
+        &mut self,
+        folder: &Path,
+        image: &str,
+        objects: Vec<Object>,
+        detector: &DetectorSettings,
+    ) -> Result<()> {
+        let (image_digest, objects_digest) = (image_digest(&folder.join(image))?, digest(&objects));
+        let detected =
+            Some(Provenance { detector: detector.clone(), image_digest, objects_digest });
+        let line = Line { image: image.into(), objects, detected };
+        let json = serde_json::to_vec(&line).expect("text and numbers can be written as JSON");
+        self.0.insert(line.image, Entry { json, objects: line.objects, detected: line.detected });
+        Ok(())
     }
 
-    /// Sets the objects of an image.
-    pub fn insert(&mut self, image: &str, objects: Vec<Object>) {
-        self.0.insert(image.into(), objects);
+    /// Takes the lines of `other` for these images.
+    pub fn take_from(&mut self, mut other: Self, images: &[String]) {
+        self.0.extend(images.iter().filter_map(|image| other.0.remove_entry(image)));
     }
+
+    /// The settings of any one of the detected lines.
+    pub fn detector(&self) -> Option<&DetectorSettings> {
+        self.0.values().find_map(|entry| Some(&entry.detected.as_ref()?.detector))
+    }
+
+    /// How many lines are the user's own.
+    pub fn own_lines(&self) -> usize {
+        self.0.values().filter(|entry| entry.detected.is_none()).count()
+    }
+}
+
+pub(crate) fn image_digest(file: &Path) -> Result<String> {
+    Ok(Fingerprint::default().add_file(file)?.hex())
+}
+
+/// To the nearest pixel, since pandas rounds what it saves.
+fn digest(objects: &[Object]) -> String {
+    let mut digest = Fingerprint::default();
+    for Object { name, corners } in objects {
+        digest.add(name).add(bytemuck::cast_slice(&corners.map(|at| at.round() as i32)));
+    }
+    digest.hex()
 }

@@ -1,5 +1,6 @@
 //! A dataset folder: its splits, their records, and the images with their boxes.
 
+pub mod boxes;
 pub mod detections;
 pub mod images;
 pub mod metadata;

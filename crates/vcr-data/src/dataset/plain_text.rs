@@ -143,7 +143,9 @@ impl Record {
             objects,
             labels: None,
             evidence: None,
-            boxes: Boxes::MetadataFile,
+            boxes: Boxes::Listed(Vec::new()),
+            detected: None,
+            labels_as_text: [None; 2],
         })
     }
 }

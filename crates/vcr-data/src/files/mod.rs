@@ -1,6 +1,7 @@
 //! Opening files safely, writing them whole, and telling when their content has changed.
 
 mod atomic;
+mod quotes;
 pub(crate) mod table;
 
 use std::fs::File;

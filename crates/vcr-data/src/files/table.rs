@@ -6,6 +6,7 @@ use std::path::Path;
 
 use csv::StringRecord;
 
+use super::quotes::Quotes;
 use crate::{Error, Problem, Result};
 
 /// The longest row. Real ones stay below 1 kB.
@@ -39,11 +40,12 @@ impl<'a> Table<'a> {
             .find(|byte| b",;\t|".contains(byte));
 
         let file = BufReader::new(Cursor::new(start).chain(file));
-        let feeder = LineFeeder { file, line: 1, row_line: None, row_bytes: 0 };
+        let (delimiter, quotes) = (delimiter.unwrap_or(b','), Quotes::default());
+        let feeder = LineFeeder { file, line: 1, row_line: None, row_bytes: 0, delimiter, quotes };
         let csv = csv::ReaderBuilder::new()
             .has_headers(false)
             .flexible(true)
-            .delimiter(delimiter.unwrap_or(b','))
+            .delimiter(delimiter)
             .from_reader(feeder);
         Ok(Self { path, csv })
     }
@@ -74,6 +76,10 @@ impl<'a> Table<'a> {
                 return Err(fault(format!(
                     "is longer than {MAX_ROW_BYTES} bytes; write one question per line, and close every quote"
                 )));
+            }
+            if let Some(line) = feeder.quotes.fault.filter(|_| outcome.is_ok()) {
+                let message = "has a quote that does not close at the end of its cell; put the whole cell in quotes, and double those inside it";
+                return Err(Problem::new(self.path, message).on_line(line).into());
             }
             match outcome.map_err(csv::Error::into_kind) {
                 Ok(true) => cells.trim(),
@@ -131,6 +137,8 @@ struct LineFeeder {
     line: usize,
     row_line: Option<usize>,
     row_bytes: usize,
+    delimiter: u8,
+    quotes: Quotes,
 }
 
 impl Read for LineFeeder {
@@ -144,6 +152,7 @@ impl Read for LineFeeder {
         self.file.consume(length);
 
         let fed = &buffer[..length];
+        self.quotes.follow(fed, self.delimiter, self.line);
         if !fed.trim_ascii().is_empty() {
             self.row_line.get_or_insert(self.line);
         }

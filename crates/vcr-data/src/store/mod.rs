@@ -37,6 +37,17 @@ impl FeatureStore {
         Ok(Self { folder: folder.into(), manifest, shards })
     }
 
+    /// A store of these `entries` that is never written.
+    pub fn in_memory(manifest: Manifest, entries: &[Vec<f16>]) -> Result<Self> {
+        let folder = PathBuf::from(manifest.folder_name());
+        check_finite(entries, 0, &manifest, &folder)?;
+        let shard = |(path, own): (PathBuf, Range<usize>)| {
+            Shard::in_memory(&path, Slot::new(&manifest, own.clone()), &entries[own])
+        };
+        let shards = manifest.shards(&folder).map(shard).collect::<Result<_>>()?;
+        Ok(Self { folder, manifest, shards })
+    }
+
     /// The entries that a part of the store in `folder` still lacks: all if there is no store.
     pub fn missing_entries(folder: &Path, expected: &Manifest, part: Part) -> Result<Vec<usize>> {
         let manifest = Manifest::stored_or(folder, expected)?;
@@ -73,14 +84,7 @@ impl FeatureStore {
             lock.write_once(&path, || -> Result<(), E> {
                 let values = compute(entries.clone())?;
                 assert_eq!(values.len(), entries.len(), "`compute` must return every entry");
-                if let Some(offset) = values.iter().position(|entry| !all_finite(entry)) {
-                    let message = format!(
-                        "{} gave entry {} a feature that is NaN or too large for f16; check its weights",
-                        manifest.encoder,
-                        entries.start + offset
-                    );
-                    return Err(Error::from(Problem::new(folder, message)).into());
-                }
+                check_finite(&values, entries.start, &manifest, folder)?;
                 Ok(Shard::write(&path, &Slot::new(&manifest, entries), &values)?)
             })?;
         }
@@ -136,6 +140,23 @@ impl FeatureStore {
         }
         Ok(values)
     }
+}
+
+fn check_finite(
+    values: &[Vec<f16>],
+    first: usize,
+    manifest: &Manifest,
+    folder: &Path,
+) -> Result<()> {
+    if let Some(offset) = values.iter().position(|entry| !all_finite(entry)) {
+        let message = format!(
+            "{} gave entry {} a feature that is NaN or too large for f16; check its weights",
+            manifest.encoder,
+            first + offset
+        );
+        return Err(Problem::new(folder, message).into());
+    }
+    Ok(())
 }
 
 fn all_finite(values: &[f16]) -> bool {

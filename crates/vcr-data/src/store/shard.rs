@@ -73,6 +73,22 @@ impl Slot {
 
 impl Shard {
     pub fn write(path: &Path, slot: &Slot, entries: &[Vec<f16>]) -> Result<()> {
+        files::write_atomically(path, |file| file.write_all(&Self::encode(slot, entries)?))
+    }
+
+    /// `path` only names it in an error.
+    pub fn in_memory(path: &Path, slot: Slot, entries: &[Vec<f16>]) -> Result<Self> {
+        let map = || {
+            let bytes = Self::encode(&slot, entries)?;
+            let mut map = memmap2::MmapMut::map_anon(bytes.len())?;
+            map.copy_from_slice(&bytes);
+            map.make_read_only()
+        };
+        let file = map().map_err(Error::io(path))?;
+        Self::of(path, file, slot)
+    }
+
+    fn encode(slot: &Slot, entries: &[Vec<f16>]) -> std::io::Result<Vec<u8>> {
         let (mut offsets, mut checksums, width) = (vec![0_u64], Vec::new(), slot.width);
         for (index, entry) in entries.iter().enumerate() {
             assert_eq!(entry.len() % width, 0, "an entry must be whole rows");
@@ -90,13 +106,14 @@ impl Shard {
             ];
             safetensors::serialize(tensors, None)
         };
-        files::write_atomically(path, |file| {
-            file.write_all(&encode().map_err(std::io::Error::other)?)
-        })
+        encode().map_err(std::io::Error::other)
     }
 
     pub fn open(path: &Path, slot: Slot) -> Result<Self> {
-        let file = files::map(path)?;
+        Self::of(path, files::map(path)?, slot)
+    }
+
+    fn of(path: &Path, file: Mmap, slot: Slot) -> Result<Self> {
         let (entries, checksums) = read_index(&file, &slot).map_err(|f| damaged(path, f))?;
         Ok(Self { path: path.into(), file, slot, entries, checksums })
     }

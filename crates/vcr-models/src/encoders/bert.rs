@@ -7,7 +7,7 @@ use burn::prelude::*;
 use vcr_data::batch::{Padding, TextEncoding};
 use vcr_data::{Phrasing, Vocabulary, Word};
 
-use super::to_host;
+use super::{read_json, to_host};
 use crate::layers::{BertConfig, Packing, TextEmbeddings, TextTokens, TransformerLayer};
 use crate::{Error, Result};
 
@@ -19,7 +19,34 @@ const SEQUENCES_PER_PASS: usize = 64;
 /// Refuses a folder whose `config.json` describes anything but a BERT. It needs no weights, so it
 /// can be called before they are downloaded.
 pub fn check_bert_folder(folder: &Path) -> Result<()> {
-    BertConfig::read_config(folder).map(drop)
+    BertConfig::read_config(folder)?;
+    check_bert_tokenizer(folder)
+}
+
+/// `transformers` lets `tokenizer_config.json` override the rules in `tokenizer.json`, which are the
+/// ones that we apply, so this refuses a folder in which they differ.
+pub fn check_bert_tokenizer(folder: &Path) -> Result<()> {
+    let path = folder.join("tokenizer_config.json");
+    if !path.exists() {
+        return Ok(());
+    }
+    let (settings, rules) =
+        (read_json(&path)?, read_json(&folder.join("tokenizer.json"))?["normalizer"].take());
+    for (key, rule) in [
+        ("do_lower_case", "lowercase"),
+        ("strip_accents", "strip_accents"),
+        ("tokenize_chinese_chars", "handle_chinese_chars"),
+    ] {
+        // Accents go with the case, unless they have a rule.
+        let applied = rules[rule].as_bool().or(rules["lowercase"].as_bool());
+        if settings[key].as_bool().zip(applied).is_some_and(|(stated, applied)| stated != applied) {
+            let fault = format!(
+                "`{key}` contradicts `normalizer.{rule}` in tokenizer.json; give both the value that you mean"
+            );
+            return Err(Error::file(&path, fault));
+        }
+    }
+    Ok(())
 }
 
 /// Reads `[CLS] query [SEP] response [SEP]` and gives each word the mean of its pieces' states

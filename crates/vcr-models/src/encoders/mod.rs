@@ -15,13 +15,16 @@ mod transformer;
 
 use std::path::{Path, PathBuf};
 
-pub use bert::{WordEncoder, check_bert_folder};
+pub use bert::{WordEncoder, check_bert_folder, check_bert_tokenizer};
 pub use boxed::ResNetEncoder;
 pub use detr::{Detection, Detector, check_detector_folder};
 pub(crate) use masked::CNN_PARTS;
 pub use masked::MaskedEncoder;
 pub use pixels::PixelEncoder;
-pub use transformer::{ImageTokenizer, SentenceEncoder, VisionTransformer, check_sentence_folder};
+pub use preprocessor::{preprocessor_file, was_misread};
+pub use transformer::{
+    ImageTokenizer, SentenceEncoder, SentenceTokenizer, VisionTransformer, check_sentence_folder,
+};
 pub(crate) use transformer::{TokenGrid, box_coverage};
 use vcr_data::AnnotatedImage;
 use vcr_data::store::f16;

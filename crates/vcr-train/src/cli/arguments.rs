@@ -192,7 +192,7 @@ pub struct Train {
 }
 
 #[derive(Args)]
-pub struct Inputs {
+pub struct DataOptions {
     /// The dataset folder [default: the run's]
     #[arg(long, value_name = "DIR")]
     pub data: Option<PathBuf>,
@@ -226,7 +226,15 @@ impl Train {
         let own = Some(self.out.join(CONFIG)).filter(|own| self.resume && own.exists());
         let init = self.init.as_deref().map(locate).transpose()?;
         let of_init = init.as_deref().and_then(folder_of).map(|run| run.join(CONFIG));
-        let mut settings = self.setup.settings(own.or(of_init).as_deref())?;
+        let mut settings = self.setup.settings(own.as_deref().or(of_init.as_deref()))?;
+        // The weights of a run that was only scored are now to be trained.
+        let is_inherited = own.is_none() && of_init.is_some() && self.setup.config.is_none();
+        if is_inherited
+            && settings.train.epochs == 0
+            && !self.setup.set.iter().any(|(key, _)| key == "train.epochs")
+        {
+            settings.train.epochs = Settings::preset(&settings.preset)?.train.epochs;
+        }
         if let Some(init) = &init {
             settings = settings.with_init(init)?;
         }
@@ -242,7 +250,7 @@ impl Train {
     }
 }
 
-impl Inputs {
+impl DataOptions {
     pub fn source(&self, run: &Run, split: &str) -> Source {
         let own = run.source(split);
         let kept = if own.features.is_dir() { own.features } else { "features".into() };

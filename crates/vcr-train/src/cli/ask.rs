@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use burn::tensor::backend::AutodiffBackend;
 use serde_json::json;
-use vcr_data::Object;
+use vcr_data::{BoxOrigin, Object};
 
 use super::detect::DetectorChoice;
 use super::output::{Output, check_free, check_name, unused_path};
@@ -26,7 +26,7 @@ pub struct Ask {
     /// An object, in pixels, such as person:40,10,220,400; can be repeated
     #[arg(long = "box", value_name = "[NAME:]X1,Y1,X2,Y2", value_parser = object, allow_hyphen_values = true)]
     objects: Vec<Object>,
-    /// Add the objects that a detector finds [default: if there is no run and no box]
+    /// Add the objects that a detector finds [default: if there is no box, unless the run has learnt from a grid]
     #[arg(long)]
     detect: bool,
     #[command(flatten)]
@@ -75,8 +75,6 @@ impl Job for Ask {
     fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<Output> {
         let out = self.out.unwrap_or_else(|| unused_path("attention", ".png"));
         check_name(&out, &["png", "jpg", "jpeg", "webp"]).and(check_free(&out, self.overwrite))?;
-        let detects =
-            self.detect || (self.run.is_none() && self.boxes.is_none() && self.objects.is_empty());
         let mut question = Question::new(&self.image, &self.question, &self.answer)
             .with_rationales(&self.rationale)
             .with_objects(self.objects);
@@ -90,8 +88,17 @@ impl Job for Ask {
             question = question.with_boxes(boxes);
         }
         question = question.loaded()?;
-        if detects {
-            question = question.with_detections(&self.detector.load::<B::InnerBackend>(device)?)?;
+        // A run that knows where its boxes came from finds them itself.
+        let origin = run.as_ref().and_then(|run| run.inputs.boxes.clone());
+        let lists_objects = self.detect || (!question.has_boxes && origin != Some(BoxOrigin::Grid));
+        if self.detect || (!question.has_boxes && (origin.is_none() || self.detector.is_given())) {
+            let of_run = if let Some(BoxOrigin::Detected(settings)) = &origin {
+                Some(settings)
+            } else {
+                None
+            };
+            question = question
+                .with_detections(&self.detector.load::<B::InnerBackend>(of_run, device)?)?;
         }
         let trained = match run {
             Some(run) => run.load::<B::InnerBackend>(device)?,
@@ -101,7 +108,7 @@ impl Job for Ask {
         reply.draw(&out)?;
 
         let mut text = String::new();
-        if detects {
+        if lists_objects {
             let names = reply
                 .objects
                 .iter()

@@ -1,25 +1,23 @@
 //! `compare`: the difference between two runs, sets of seeds or leaderboard files.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use burn::prelude::Backend;
 use burn::tensor::backend::AutodiffBackend;
 use clap::Args;
 use serde_json::json;
 use vcr_data::Split;
 
-use super::arguments::Inputs;
+use super::arguments::DataOptions;
 use super::output::{Output, table};
+use super::scoring::split_answered_by;
 use crate::backend::Job;
 use crate::evaluation::judge_file;
-use crate::inputs::Skip;
 use crate::report::wording;
 use crate::run::CONFIG;
 use crate::scores::{ACCURACIES, mean};
 use crate::statistics::{Clusters, Difference, Outcomes};
-use crate::{Evaluation, Run, Source};
+use crate::{Evaluation, Run};
 
 #[derive(Args)]
 pub struct Compare {
@@ -28,14 +26,35 @@ pub struct Compare {
     /// What is compared with it
     b: PathBuf,
     #[command(flatten)]
-    inputs: Inputs,
-    /// A split with labels
-    #[arg(long, default_value = "val")]
-    split: String,
+    inputs: DataOptions,
+    /// A split with labels [default: the one whose questions a file answers, else val]
+    #[arg(long)]
+    split: Option<String>,
 }
 
-/// Whether Q→A, QA→R and Q→AR count each question, for each seed.
-type Hits = [Outcomes; 3];
+#[derive(Default)]
+struct Side {
+    /// How much Q→A, QA→R and Q→AR count each question, for each seed.
+    hits: [Outcomes; 3],
+    has_rationales: bool,
+    ties: usize,
+}
+
+impl Side {
+    fn with(mut self, seed: u64, evaluation: &Evaluation) -> Self {
+        for (task, hits) in self.hits.iter_mut().enumerate() {
+            hits.insert(
+                seed,
+                evaluation.questions.iter().map(|question| question.outcomes()[task]).collect(),
+            );
+        }
+        Self {
+            has_rationales: evaluation.has_rationales(),
+            ties: self.ties + evaluation.scores.ties,
+            ..self
+        }
+    }
+}
 
 impl Job for Compare {
     type Output = Output;
@@ -43,30 +62,32 @@ impl Job for Compare {
     fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<Output> {
         let sides = [(&self.a, runs_in(&self.a)?), (&self.b, runs_in(&self.b)?)];
         let first = sides.iter().flat_map(|side| &side.1).next();
-        let source = first.map(|run| self.inputs.source(run, &self.split));
-        let split = if let Some((run, source)) = first.zip(source.as_ref()) {
-            let settings = run.settings();
-            source
-                .read_labelled(Skip::new(source.skip_invalid, settings, &settings.model.needs()))?
-                .split
-        } else {
-            let data = self
-                .inputs
-                .data
-                .as_ref()
-                .context("two files need the dataset's labels; add --data")?;
-            Split::read(data, &self.split)?
+        let data = first.map(|run| self.inputs.source(run, "").data).or(self.inputs.data.clone());
+        let data = data.context("two files need the dataset's labels; add --data")?;
+        let name = match (self.split, sides.iter().find(|side| side.1.is_empty())) {
+            (Some(name), _) => name,
+            (None, Some((file, _))) if data.is_dir() => split_answered_by(file, &data)?,
+            (None, _) => "val".into(),
+        };
+        let source = first.map(|run| self.inputs.source(run, &name));
+        let split = match first.zip(source.as_ref()) {
+            Some((run, source)) => run.read_split::<B::InnerBackend>(source, device)?,
+            None => Split::read(&data, &name)?,
         };
         let [a, b] = sides.map(|(path, runs)| match &source {
             Some(source) if !runs.is_empty() => {
-                hits_of_runs::<B::InnerBackend>(&runs, source, &split, device)
+                runs.iter().try_fold(Side::default(), |side, run| {
+                    let evaluation = run.judge_on::<B::InnerBackend>(source, &split, device)?;
+                    anyhow::Ok(side.with(run.settings().train.seed, &evaluation))
+                })
             }
-            _ => Ok(hits(0, &judge_file(path, &split)?)),
+            _ => Ok(Side::default().with(0, &judge_file(path, &split)?)),
         });
         let ([a, b], clusters) = ([a?, b?], Clusters::by_image(&split));
 
         let (mut rows, mut json, mut last) = (Vec::new(), json!({}), None);
-        let tasks = if split.has_rationales() { 3 } else { 1 };
+        let tasks = if a.has_rationales && b.has_rationales { 3 } else { 1 };
+        let (ties, [a, b]) = ([a.ties, b.ties], [a.hits, b.hits]);
         for (task, (key, heading)) in ACCURACIES.into_iter().enumerate().take(tasks) {
             let [of_a, of_b] = [&a, &b]
                 .map(|side| mean(side[task].values().flatten().copied()).unwrap_or_default());
@@ -90,19 +111,21 @@ impl Job for Compare {
         let scope = format!(
             "{questions} questions about {} images of the {} split",
             clusters.count(),
-            self.split
+            name
         );
         let text = format!(
-            "A: {}\nB: {}\n\n{}\n\n{}",
+            "A: {}\nB: {}\n\n{}\n\n{}{}",
             self.a.display(),
             self.b.display(),
             table(vec!["", "A", "B", "B − A", "95 % interval", "p"], rows),
-            wording::verdict(["A", "B"], seeds, heading, &difference, &scope)
+            wording::verdict(["A", "B"], seeds, heading, &difference, &scope),
+            crate::scores::note_on_ties(ties.iter().sum())
         );
         for (key, value) in [
             ("questions", json!(questions)),
             ("images", json!(clusters.count())),
             ("seeds", json!(seeds)),
+            ("ties", json!(ties)),
             ("basis", json!(difference.basis)),
         ] {
             json[key] = value;
@@ -142,27 +165,4 @@ fn runs_in(path: &Path) -> Result<Vec<Run>> {
         }
     }
     Ok(runs)
-}
-
-fn hits_of_runs<B: Backend>(
-    runs: &[Run],
-    source: &Source,
-    split: &Split,
-    device: &B::Device,
-) -> Result<Hits> {
-    let mut all = Hits::default();
-    for run in runs {
-        let evaluation = run.judge_on::<B>(source, split, device)?;
-        for (all, own) in all.iter_mut().zip(hits(run.settings().train.seed, &evaluation)) {
-            all.extend(own);
-        }
-    }
-    Ok(all)
-}
-
-fn hits(seed: u64, evaluation: &Evaluation) -> Hits {
-    let of_task = |task: usize| {
-        evaluation.questions.iter().map(|question| f64::from(question.outcomes()[task])).collect()
-    };
-    [0, 1, 2].map(|task| BTreeMap::from([(seed, of_task(task))]))
 }

@@ -18,10 +18,8 @@ const PRESET: &str = "scenes-uniter";
 /// The first seed of the study in `docs/results.md`, fixed before its result was known.
 const SEED: u64 = 100;
 const TYPICAL: &str = "\
-How typical is this? It is the first of 20 seeds of the study in docs/results.md. There, a run either
-solves these scenes or stalls near 62 % Q→AR. The baseline stalled with 9 seeds and GIST with 2, so
-GIST gained 13.4 points on average (95 % interval 4.9 to 21.8), and 0.6 where neither stalled.
-These are easy scenes. On hard ones, GIST gains only if it starts late, with align.delay_epochs.";
+How typical is this? It is one seed, and on these easy scenes a run either solves them or stalls, with
+or without GIST. docs/results.md gives how often each does over many seeds, and on harder scenes.";
 
 impl Job for Demo {
     type Output = Output;

@@ -10,14 +10,14 @@ use image::{DynamicImage, RgbImage};
 use plotters::prelude::{BitMapBackend, IntoDrawingArea};
 use serde_json::json;
 use vcr_data::files::write_atomically;
-use vcr_data::{AnnotatedImage, Detections, Split};
+use vcr_data::{AnnotatedImage, Detections, DetectorSettings, Split};
 use vcr_models::encoders::Detection;
 
 use super::output::{Output, check_free, check_name, unused_path};
 use crate::ObjectDetector;
 use crate::backend::Job;
 use crate::drawing::{HEAT, draw_box, save};
-use crate::inputs::detection::{MODEL, THRESHOLD};
+use crate::inputs::detection::{MODEL, THRESHOLD, detector_settings};
 
 const PICTURE_SIDE: u32 = 1080;
 
@@ -45,17 +45,27 @@ pub struct Detect {
 
 #[derive(clap::Args)]
 pub struct DetectorChoice {
-    /// A DETR's Hugging Face name or folder
-    #[arg(long, value_name = "NAME", default_value = MODEL)]
-    detector: String,
-    /// Keep the objects whose score is above this
-    #[arg(long, value_name = "SCORE", default_value_t = THRESHOLD)]
-    threshold: f32,
+    /// A DETR's Hugging Face name or folder [default: the run's, else facebook/detr-resnet-50]
+    #[arg(long, value_name = "NAME")]
+    detector: Option<String>,
+    /// Keep the objects whose score is above this [default: the run's, else 0.7]
+    #[arg(long, value_name = "SCORE")]
+    threshold: Option<f32>,
 }
 
 impl DetectorChoice {
-    pub fn load<B: Backend>(&self, device: &B::Device) -> Result<ObjectDetector<B>> {
-        ObjectDetector::load(&self.detector, self.threshold, device)
+    pub fn is_given(&self) -> bool {
+        self.detector.is_some() || self.threshold.is_some()
+    }
+
+    pub fn load<B: Backend>(
+        &self,
+        of_run: Option<&DetectorSettings>,
+        device: &B::Device,
+    ) -> Result<ObjectDetector<B>> {
+        let name = self.detector.as_deref().or(of_run.map(|own| &*own.model)).unwrap_or(MODEL);
+        let threshold = self.threshold.or(of_run.map(|own| own.threshold)).unwrap_or(THRESHOLD);
+        ObjectDetector::new(Some(&detector_settings(name, threshold)?), device)
     }
 }
 
@@ -63,14 +73,14 @@ impl Job for Detect {
     type Output = Output;
 
     fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<Output> {
-        let load = || self.detector.load::<B::InnerBackend>(device);
+        let load = || self.detector.load::<B::InnerBackend>(None, device);
         let Some(image) = &self.image else {
             let data = self.data.as_deref().expect("the grammar asks for one of the two");
             Split::names_in(data)?;
             let (images, out) =
                 (load()?.detect_dataset(data)?, Detections::file(data).display().to_string());
             return Ok(Output::new(
-                format!("added {images} images to {out}"),
+                format!("detected the objects of {images} images; they are in {out}"),
                 json!({"out": out, "images": images}),
             ));
         };

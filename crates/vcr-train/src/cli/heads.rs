@@ -6,7 +6,7 @@ use anyhow::Result;
 use burn::tensor::backend::AutodiffBackend;
 use serde_json::json;
 
-use super::arguments::Inputs;
+use super::arguments::DataOptions;
 use super::output::{Output, table};
 use crate::Run;
 use crate::backend::Job;
@@ -21,7 +21,7 @@ pub struct Heads {
     /// The folder of a smolvlm run, which may have had no epochs
     run: PathBuf,
     #[command(flatten)]
-    inputs: Inputs,
+    inputs: DataOptions,
     /// A split with labels; choose heads on another than the one that you report
     #[arg(long, default_value = "train")]
     split: String,

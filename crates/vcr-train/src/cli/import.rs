@@ -10,7 +10,7 @@ use vcr_data::import::{BottomUp, Import, R2c, TabVcr, Uniter};
 use vcr_data::store::Layout;
 
 use super::output::Output;
-use crate::inputs::{CheckedSplit, Skip, Sources};
+use crate::inputs::{Artifacts, CheckedSplit, Skip};
 use crate::process::Progress;
 
 #[derive(Subcommand)]
@@ -92,8 +92,13 @@ impl ImportCommand {
         | Self::BottomUp { target, .. }
         | Self::TabVcr { target, .. }
         | Self::R2c { target, .. }) = self;
-        let CheckedSplit { split, images, .. } =
-            CheckedSplit::read(&target.data, &target.split, &target.features, Skip::None)?;
+        let CheckedSplit { split, images, .. } = CheckedSplit::read(
+            &target.data,
+            &target.split,
+            &target.features,
+            Skip::None,
+            &Default::default(),
+        )?;
         let mut import = Import::new(&split, &images, &target.features);
         if let Some(name) = &target.name {
             import = import.named(name);
@@ -107,7 +112,7 @@ impl ImportCommand {
                 }
                 if let Some(text) = text {
                     let file =
-                        Sources::default().find_tokenizer(tokenizer).context("--tokenizer")?.path;
+                        Artifacts::default().find_tokenizer(tokenizer).context("--tokenizer")?.path;
                     source = source.with_text(text, Vocabulary::read(&file)?);
                 }
                 import.uniter(&source, progress)

@@ -7,7 +7,7 @@ use comfy_table::{CellAlignment, Table};
 use serde_json::{Value, json};
 
 use crate::scores::{ACCURACIES, present};
-use crate::{CheckReport, Drops, Faithfulness, Images, Loss, Reliance, Scores};
+use crate::{AccuracyDrops, CheckReport, Faithfulness, Images, PairedDrop, Reliance, Scores};
 
 pub struct Output {
     pub text: String,
@@ -40,7 +40,7 @@ impl Output {
     }
 
     pub fn with_faithfulness(mut self, faithfulness: &Faithfulness) -> Self {
-        let row = |name: &str, Drops { q_a, qa_r, q_ar }: &Drops| {
+        let row = |name: &str, AccuracyDrops { q_a, qa_r, q_ar }: &AccuracyDrops| {
             [name.into()]
                 .into_iter()
                 .chain(
@@ -69,7 +69,7 @@ impl Output {
             ("Q→AR", scores.q_ar, *q_ar),
         ];
         let rows = tasks.into_iter().filter_map(|(name, share, loss)| {
-            let Loss { drop, interval } = loss?;
+            let PairedDrop { drop, interval } = loss?;
             let interval = interval.map_or("–".into(), |ends| {
                 format!("{:.1} to {:.1}", 100.0 * ends[0], 100.0 * ends[1])
             });
@@ -98,6 +98,11 @@ impl Output {
             .to_vec()
         });
         let mut lines = vec![table(vec!["split", "questions", "labelled", "images"], counts)];
+        for (name, split) in &report.splits {
+            if let Some(shared @ 1..) = split.images_in_train {
+                lines.push(format!("{shared} images of {name} are also in train"));
+            }
+        }
         lines.extend(report.warnings.iter().map(|warning| format!("warning: {warning}")));
         lines.extend(report.problems.iter().map(ToString::to_string));
         let failure = match &report.problems[..] {

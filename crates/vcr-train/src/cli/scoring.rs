@@ -1,14 +1,14 @@
 //! `eval`, `predict` and `score`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use burn::tensor::backend::AutodiffBackend;
 use clap::Args;
 use serde_json::json;
-use vcr_data::{Split, leaderboard};
+use vcr_data::{DefaultBoxes, Split, leaderboard};
 
-use super::arguments::Inputs;
+use super::arguments::DataOptions;
 use super::output::{Output, check_free, check_name};
 use crate::backend::Job;
 use crate::evaluation::{groups, judge_file, mean_predictions};
@@ -20,7 +20,7 @@ pub struct Eval {
     #[arg(value_name = "RUN", required = true)]
     runs: Vec<PathBuf>,
     #[command(flatten)]
-    inputs: Inputs,
+    inputs: DataOptions,
     /// A split with labels
     #[arg(long, default_value = "val")]
     split: String,
@@ -50,7 +50,7 @@ pub struct Predict {
     #[arg(value_name = "RUN", required = true)]
     runs: Vec<PathBuf>,
     #[command(flatten)]
-    inputs: Inputs,
+    inputs: DataOptions,
     /// The split to predict
     #[arg(long, default_value = "test")]
     split: String,
@@ -70,12 +70,29 @@ pub struct Score {
     /// The dataset folder
     #[arg(long, value_name = "DIR")]
     data: PathBuf,
-    /// A split with labels
-    #[arg(long, default_value = "val")]
-    split: String,
+    /// A split with labels [default: the one whose questions the file answers]
+    #[arg(long)]
+    split: Option<String>,
     /// Also score by question type, or by a field of the records
     #[arg(long, value_name = "type|FIELD")]
     by: Option<String>,
+}
+
+/// The one split whose ids a leaderboard `file` has. If it has none's, val will say what is wrong.
+pub fn split_answered_by(file: &Path, data: &Path) -> Result<String> {
+    let mut names = Split::names_in(data)?;
+    // A pipe can be read only once.
+    names.retain(|name| {
+        file.is_file()
+            && Split::read(data, name).is_ok_and(|split| leaderboard::read(file, &split).is_ok())
+    });
+    ensure!(
+        names.len() < 2,
+        "the ids in {} are those of {}; say with --split which of them it answers",
+        file.display(),
+        names.join(" and of ")
+    );
+    Ok(names.pop().unwrap_or("val").into())
 }
 
 /// Refuses a run without weights before any other has been evaluated.
@@ -99,7 +116,12 @@ impl Job for Eval {
         let runs = open_all(&self.runs)?;
         let mut first = self.inputs.source(&runs[0], &self.split);
         first.skip_invalid |= self.skip_invalid;
-        let group = |field| groups(&Split::read_leniently(first.data()?, &self.split)?.0, field);
+        let group = |field| {
+            groups(
+                &Split::read_leniently_with(first.data()?, &self.split, &DefaultBoxes::Grid)?.0,
+                field,
+            )
+        };
         let groups = self.by.as_deref().map(group).transpose()?;
 
         let (mut members, mut faithfulness, mut reliance) = (Vec::new(), None, None);
@@ -128,10 +150,14 @@ impl Job for Eval {
         if runs.len() > 1 {
             heading += &format!(", ensemble of {}", runs.len());
         }
-        if !runs.iter().all(|run| run.is_finished().unwrap_or(true)) {
+        let is_unfinished = !runs.iter().all(|run| run.is_finished().unwrap_or(true));
+        if is_unfinished {
             heading += " (unfinished)";
         }
         let mut output = Output::scores(&heading, &evaluation.scores);
+        if is_unfinished {
+            output.json["unfinished"] = true.into();
+        }
         if let Some((field, groups)) = self.by.zip(groups) {
             output = output
                 .with_groups(&field, &evaluation.by(|question| groups[&question.annot_id].clone()));
@@ -159,7 +185,11 @@ impl Job for Predict {
             members.push(run.load::<B::InnerBackend>(device)?.predict(&source)?);
         }
         let rows = mean_predictions(&members);
-        leaderboard::write(&self.out, &Split::read(&first.data, &self.split)?, &rows)?;
+        leaderboard::write(
+            &self.out,
+            &Split::read_leniently_with(&first.data, &self.split, &DefaultBoxes::Grid)?.0,
+            &rows,
+        )?;
         let (out, rows) = (self.out.display().to_string(), rows.len());
         Ok(Output::new(
             format!("wrote {rows} questions to {out}"),
@@ -170,10 +200,11 @@ impl Job for Predict {
 
 impl Score {
     pub fn run(self) -> Result<Output> {
-        let split = Split::read(&self.data, &self.split)?;
+        let name = self.split.map_or_else(|| split_answered_by(&self.file, &self.data), Ok)?;
+        let split = Split::read(&self.data, &name)?;
         split.warnings().iter().for_each(|warning| warning!("{warning}"));
         let evaluation = judge_file(&self.file, &split)?;
-        let output = Output::scores(&self.split, &evaluation.scores);
+        let output = Output::scores(&name, &evaluation.scores);
         let Some(field) = self.by else { return Ok(output) };
         let groups = groups(&split, &field)?;
         Ok(output

@@ -7,7 +7,7 @@ use burn::tensor::backend::AutodiffBackend;
 use clap::Args;
 use serde_json::json;
 
-use super::arguments::Inputs;
+use super::arguments::DataOptions;
 use super::output::{Output, check_free, check_name};
 use crate::backend::Job;
 use crate::study::Study;
@@ -19,7 +19,7 @@ pub struct WriteReport {
     #[arg(value_name = "RUN", required = true)]
     runs: Vec<PathBuf>,
     #[command(flatten)]
-    inputs: Inputs,
+    inputs: DataOptions,
     /// A split with labels
     #[arg(long, default_value = "val")]
     split: String,

@@ -15,14 +15,14 @@ use crate::{Evaluation, Scores};
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
 pub struct Faithfulness {
     /// Without the object that the picked choice attends to most.
-    pub most_attended: Drops,
+    pub most_attended: AccuracyDrops,
     /// Without a random one, the same in every run.
-    pub random: Drops,
+    pub random: AccuracyDrops,
 }
 
 /// Accuracy with every object minus accuracy without one, as fractions.
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
-pub struct Drops {
+pub struct AccuracyDrops {
     /// Q→A
     pub q_a: f64,
     /// QA→R; NaN if there are no rationales.
@@ -56,7 +56,11 @@ pub fn faithfulness<B: Backend, M: Backbone<B>>(
                 Ok(input.without_objects(&hidden))
             })?;
         let (Scores { q_a, qa_r, q_ar, .. }, whole) = (evaluation.scores, &whole.scores);
-        anyhow::Ok(Drops { q_a: whole.q_a - q_a, qa_r: whole.qa_r - qa_r, q_ar: whole.q_ar - q_ar })
+        anyhow::Ok(AccuracyDrops {
+            q_a: whole.q_a - q_a,
+            qa_r: whole.qa_r - qa_r,
+            q_ar: whole.q_ar - q_ar,
+        })
     };
     Ok(Faithfulness {
         most_attended: drops(|_, map| top(map))?,

@@ -70,7 +70,7 @@ pub fn groups(split: &Split, field: &str) -> Result<HashMap<String, String>> {
 
 impl Evaluation {
     /// The scores of each group of questions, the largest first.
-    pub fn by<K: Ord>(&self, group_of: impl Fn(&crate::Judged) -> K) -> Vec<(K, Scores)> {
+    pub fn by<K: Ord>(&self, group_of: impl Fn(&crate::ScoredQuestion) -> K) -> Vec<(K, Scores)> {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for (question, shown) in self.questions.iter().zip(&self.shown) {
             groups.entry(group_of(question)).or_default().push((question, shown));

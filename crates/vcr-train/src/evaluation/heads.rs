@@ -9,7 +9,7 @@ use vcr_models::{Backbone, Model, smolvlm::Smolvlm};
 use super::verdict::top;
 use crate::backend::Host;
 use crate::scores::mean;
-use crate::{Loss, Source, Trained};
+use crate::{PairedDrop, Source, Trained};
 
 /// How often the top box of a map is one that its choice tags. This counts every choice, right or
 /// wrong, that tags some of its image's objects but not all. Shares are fractions.
@@ -123,7 +123,7 @@ impl<B: Backend> Trained<B> {
             maps: share(&|hits| hits.maps.into()),
             largest_box: share(&|hits| hits.largest_box.into()),
             chance: share(&|hits| hits.chance),
-            interval: Loss::clustered(gains).interval,
+            interval: PairedDrop::clustered(gains).interval,
             heads,
         })
     }

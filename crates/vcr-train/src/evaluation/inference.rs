@@ -4,7 +4,7 @@ use anyhow::Result;
 use burn::prelude::*;
 use burn::tensor::Element;
 use vcr_data::Task;
-use vcr_data::batch::{Batch, TaskInput};
+use vcr_data::batch::{Batch, Objects, TaskInput};
 use vcr_data::leaderboard::Probabilities;
 use vcr_models::{Backbone, Prediction};
 
@@ -32,7 +32,7 @@ impl<B: Backend, M: Backbone<B>> Inference<'_, B, M> {
     ) -> Result<Evaluation> {
         let verdicts =
             self.judge_batches(doing, &self.loader.planner.inference_batches(), change)?;
-        Evaluation::new(self.loader.examples.split(), verdicts)
+        Evaluation::of_some(self.loader.examples.split(), &self.loader.planner.questions, verdicts)
     }
 
     pub fn judge_batches(
@@ -75,10 +75,8 @@ impl<B: Backend, M: Backbone<B>> Inference<'_, B, M> {
                 .into_iter()
                 .chain((0..answers).filter(|_| rationales > 0).map(Task::Rationale))
             {
-                let asked: Vec<_> = questions.iter().map(|&question| (question, task)).collect();
-                let input = examples.task_input(&asked, objects.clone())?;
-                let prediction = self.networks.for_task(task).forward(&input);
-                let verdicts = self.read(prediction, &input, questions, task)?;
+                let verdicts =
+                    self.judge(&self.input(questions, task, Some(&objects))?, questions, task)?;
                 for (row, verdict) in rows.iter_mut().zip(verdicts) {
                     row.groups.push(verdict.probabilities);
                 }
@@ -92,6 +90,33 @@ impl<B: Backend, M: Backbone<B>> Inference<'_, B, M> {
             |_| Ok(()),
             predict,
         )
+    }
+
+    /// One task of some questions, whose `objects` may be on the device already.
+    pub fn input(
+        &self,
+        questions: &[usize],
+        task: Task,
+        objects: Option<&Objects<B>>,
+    ) -> Result<TaskInput<B>> {
+        let examples = &self.loader.examples;
+        let objects = match objects {
+            Some(objects) => objects.clone(),
+            None => examples.objects(questions, B::FloatElem::dtype(), self.device)?,
+        };
+        Ok(examples.task_input(
+            &Vec::from_iter(questions.iter().map(|&question| (question, task))),
+            objects,
+        )?)
+    }
+
+    pub fn judge(
+        &self,
+        input: &TaskInput<B>,
+        questions: &[usize],
+        task: Task,
+    ) -> Result<Vec<Verdict>> {
+        self.read(self.networks.for_task(task).forward(input), input, questions, task)
     }
 
     fn read(

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use super::verdict::top;
 use crate::scores::{ACCURACIES, absent, mean};
 use crate::statistics::{Clusters, share_interval};
-use crate::{Judged, Scores};
+use crate::{ScoredQuestion, Scores};
 
 /// What a question is about, as numbers that equal those of others about the same.
 #[derive(Clone, Debug, PartialEq)]
@@ -16,15 +16,13 @@ pub(super) struct Shown {
 }
 
 impl Scores {
-    pub(super) fn new<'a>(all: impl Iterator<Item = (&'a Judged, &'a Shown)>) -> Self {
+    pub(super) fn new<'a>(all: impl Iterator<Item = (&'a ScoredQuestion, &'a Shown)>) -> Self {
         let (questions, shown): (Vec<_>, Vec<_>) = all.unzip();
         let clusters = Clusters::new(shown.iter().map(|shown| shown.file));
         let tasks = if questions.iter().any(|question| question.has_rationales()) { 3 } else { 1 };
         let (mut shares, mut intervals) = ([absent(); 3], BTreeMap::new());
         for (task, (key, _)) in ACCURACIES.into_iter().enumerate().take(tasks) {
-            let hits = Vec::from_iter(
-                questions.iter().map(|question| f64::from(question.outcomes()[task])),
-            );
+            let hits = Vec::from_iter(questions.iter().map(|question| question.outcomes()[task]));
             shares[task] = hits.iter().sum::<f64>() / hits.len() as f64;
             intervals
                 .extend(share_interval(&hits, &clusters).map(|interval| (key.into(), interval)));
@@ -39,7 +37,7 @@ impl Scores {
             qa_r,
             q_ar,
             intervals,
-            ties: verdicts.filter(|verdict| is_tied(&verdict.probabilities)).count(),
+            ties: verdicts.filter(|verdict| verdict.best().len() > 1).count(),
             agreement: mean(attention.iter().map(Attention::agreement)),
             agreement_wrong: mean(attention.iter().flat_map(Attention::wrong_agreements)),
             agreement_other: mean(across_questions(&attention, &shown).into_iter()),
@@ -53,7 +51,7 @@ impl Scores {
     }
 }
 
-impl Judged {
+impl ScoredQuestion {
     /// `c^{A+}·c^{R+}`, if the model has attention.
     pub fn agreement(&self) -> Option<f64> {
         Attention::of(self).map(|attention| attention.agreement())
@@ -79,11 +77,11 @@ fn across_questions(attention: &[Attention], shown: &[&Shown]) -> Vec<f64> {
 struct Attention<'a> {
     answers: &'a [Vec<f64>],
     rationales: &'a [Vec<f64>],
-    question: &'a Judged,
+    question: &'a ScoredQuestion,
 }
 
 impl<'a> Attention<'a> {
-    fn of(question: &'a Judged) -> Option<Self> {
+    fn of(question: &'a ScoredQuestion) -> Option<Self> {
         let (answers, rationales) =
             (question.answers.maps.as_ref()?, question.rationales.maps.as_ref()?);
         Some(Self { answers, rationales, question })
@@ -120,11 +118,6 @@ impl<'a> Attention<'a> {
         // The whole image comes before the annotated objects.
         Some(top(self.correct()[0]) == self.question.evidence_object? + 1)
     }
-}
-
-fn is_tied(values: &[f64]) -> bool {
-    let best = top(values);
-    values.iter().skip(best + 1).any(|value| *value == values[best])
 }
 
 fn dot(left: &[f64], right: &[f64]) -> f64 {
@@ -164,9 +157,9 @@ mod tests {
 
         let expected = Scores {
             questions: 1,
-            q_a: 1.0,
-            qa_r: 0.0,
-            q_ar: 0.0,
+            q_a: 0.5,
+            qa_r: 0.5,
+            q_ar: 0.25,
             intervals: BTreeMap::new(),
             agreement_other: None,
             wrong_object: Some(0.0),
@@ -190,7 +183,7 @@ mod tests {
         let question = |top: usize, evidence| {
             let map = Vec::from_iter((0..3).map(|place| f64::from(place == top)));
             let verdict = Verdict { probabilities: vec![1.0, 0.0], maps: Some(vec![map; 2]) };
-            Judged {
+            ScoredQuestion {
                 annot_id: String::new(),
                 answer_label: 0,
                 rationale_label: 0,

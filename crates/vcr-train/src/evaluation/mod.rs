@@ -15,11 +15,11 @@ mod verdict;
 
 pub use ask::{Question, Reply};
 pub(crate) use ensemble::mean_predictions;
-pub use faithfulness::{Drops, Faithfulness, faithfulness};
+pub use faithfulness::{AccuracyDrops, Faithfulness, faithfulness};
 pub(crate) use groups::{groups, question_types};
 pub use heads::HeadScore;
-pub use reliance::{Loss, Reliance};
+pub use reliance::{PairedDrop, Reliance};
 pub use results::Evaluation;
 pub(crate) use results::judge_file;
 pub use trained::Trained;
-pub use verdict::{Judged, Verdict};
+pub use verdict::{ScoredQuestion, Verdict};

@@ -17,18 +17,18 @@ pub struct Reliance {
     /// Its scores on those.
     pub scores: Scores,
     /// Of Q→A.
-    pub q_a: Loss,
+    pub q_a: PairedDrop,
     /// Of QA→R, if there are rationales.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub qa_r: Option<Loss>,
+    pub qa_r: Option<PairedDrop>,
     /// Of Q→AR, if there are rationales.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub q_ar: Option<Loss>,
+    pub q_ar: Option<PairedDrop>,
 }
 
 /// Accuracy on the true pictures minus accuracy on the others, as a fraction.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Loss {
+pub struct PairedDrop {
     /// Over the questions.
     pub drop: f64,
     /// At 95 %, paired by question, and allowing for questions that share an image. A single image
@@ -38,23 +38,24 @@ pub struct Loss {
 
 impl Reliance {
     pub(crate) fn new(split: &Split, images: Images, own: &Evaluation, other: Evaluation) -> Self {
-        let loss = |hit: fn([bool; 2]) -> bool| {
+        let loss = |task: usize| {
             let pairs = own.questions.iter().zip(&other.questions);
-            let drops =
-                pairs.map(|(own, other)| f64::from(hit(own.hits())) - f64::from(hit(other.hits())));
-            Loss::clustered(split.records().iter().map(|record| record.img_fn.as_str()).zip(drops))
+            let drops = pairs.map(|(own, other)| own.outcomes()[task] - other.outcomes()[task]);
+            PairedDrop::clustered(
+                split.records().iter().map(|record| record.img_fn.as_str()).zip(drops),
+            )
         };
         Self {
             images,
-            q_a: loss(|[answer, _]| answer),
-            qa_r: split.has_rationales().then(|| loss(|[_, rationale]| rationale)),
-            q_ar: split.has_rationales().then(|| loss(|[answer, rationale]| answer && rationale)),
+            q_a: loss(0),
+            qa_r: own.has_rationales().then(|| loss(1)),
+            q_ar: own.has_rationales().then(|| loss(2)),
             scores: other.scores,
         }
     }
 }
 
-impl Loss {
+impl PairedDrop {
     /// The mean of the values, with a cluster-robust t interval.
     pub(super) fn clustered<K: Hash + Eq>(values: impl Iterator<Item = (K, f64)>) -> Self {
         let (clusters, values): (Vec<K>, Vec<f64>) = values.unzip();

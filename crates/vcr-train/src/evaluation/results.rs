@@ -1,14 +1,15 @@
 //! The verdicts on a split's questions, with their scores and their file.
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use vcr_data::files::write_atomically;
-use vcr_data::{Record, Split, leaderboard};
+use vcr_data::{Record, Sentence, Split, leaderboard};
 
 use super::measures::Shown;
 use crate::statistics::Clusters;
-use crate::{Judged, Scores, Verdict};
+use crate::{ScoredQuestion, Scores, Verdict};
 
 /// A run's scores on a labelled split, with what they were computed from.
 #[derive(Clone, Debug)]
@@ -17,28 +18,64 @@ pub struct Evaluation {
     /// The scores.
     pub scores: Scores,
     /// Each question, in the split's order.
-    pub questions: Vec<Judged>,
+    pub questions: Vec<ScoredQuestion>,
     pub(super) shown: Vec<Shown>,
 }
 
 impl Evaluation {
     /// `verdicts` holds Q→A and QA→R for each of the split's questions.
     pub(crate) fn new(split: &Split, verdicts: Vec<[Verdict; 2]>) -> Result<Self> {
-        let questions: Vec<_> = (split.records().iter().zip(split.labels()?).zip(verdicts))
-            .map(|((record, labels), [answers, rationales])| Judged {
-                annot_id: record.annot_id.clone(),
-                answer_label: labels.answer,
-                rationale_label: labels.rationale,
-                evidence_object: record.evidence,
-                answers,
-                rationales,
-            })
-            .collect();
+        Self::of_some(split, &Vec::from_iter(0..split.records().len()), verdicts)
+    }
+
+    /// The same for the questions at these `places`.
+    pub(crate) fn of_some(
+        split: &Split,
+        places: &[usize],
+        verdicts: Vec<[Verdict; 2]>,
+    ) -> Result<Self> {
+        let labels = split.labels()?;
+        let questions: Vec<_> =
+            (places.iter().map(|&place| (&split.records()[place], labels[place])).zip(verdicts))
+                .map(|((record, labels), [answers, rationales])| ScoredQuestion {
+                    annot_id: record.annot_id.clone(),
+                    answer_label: labels.answer,
+                    rationale_label: labels.rationale,
+                    evidence_object: record.evidence,
+                    answers,
+                    rationales,
+                })
+                .collect();
         let files = Clusters::by_image(split);
         let shown =
             |question| Shown { file: files.of(question), objects: split.image_of(question) };
-        let shown: Vec<_> = (0..questions.len()).map(shown).collect();
+        let shown: Vec<_> = places.iter().copied().map(shown).collect();
         Ok(Self { scores: Scores::new(questions.iter().zip(&shown)), questions, shown })
+    }
+
+    pub(crate) fn has_rationales(&self) -> bool {
+        self.questions.iter().any(ScoredQuestion::has_rationales)
+    }
+
+    /// Names choices that the model cannot tell apart.
+    pub(crate) fn warn_of_ties(&self, split: &Split) {
+        let records = HashMap::<_, _>::from_iter(
+            split.records().iter().map(|record| (&record.annot_id, record)),
+        );
+        let mut tied = self.questions.iter().filter_map(|question| {
+            let Record { annot_id, answer_choices, rationale_choices, .. } =
+                records[&question.annot_id];
+            Some((
+                annot_id,
+                question
+                    .answers
+                    .tied(answer_choices)
+                    .or(question.rationales.tied(rationale_choices))?,
+            ))
+        });
+        if let Some((id, choices)) = tied.next() {
+            warning!("in {} questions, such as {id:?}, {}", 1 + tied.count(), tie(choices));
+        }
     }
 
     /// Writes one JSON object per question.
@@ -48,7 +85,7 @@ impl Evaluation {
                 if question.has_rationales() {
                     serde_json::to_writer(&mut *file, question)?;
                 } else {
-                    let Judged { annot_id, answer_label, answers, .. } = question;
+                    let ScoredQuestion { annot_id, answer_label, answers, .. } = question;
                     let line = serde_json::json!({"annot_id": annot_id, "answer_label": answer_label, "answers": answers});
                     serde_json::to_writer(&mut *file, &line)?;
                 }
@@ -61,8 +98,10 @@ impl Evaluation {
     pub(crate) fn read(path: &Path, split: &Split) -> Result<Self> {
         let read = || {
             let lines = std::fs::read_to_string(path)?;
-            let questions =
-                lines.lines().map(serde_json::from_str).collect::<Result<Vec<Judged>, _>>()?;
+            let questions = lines
+                .lines()
+                .map(serde_json::from_str)
+                .collect::<Result<Vec<ScoredQuestion>, _>>()?;
             ensure!(questions.len() == split.records().len(), "questions are missing");
             let verdicts: Vec<_> =
                 questions.into_iter().map(|q| [q.answers, q.rationales]).collect();
@@ -73,6 +112,14 @@ impl Evaluation {
         read()
             .with_context(|| format!("{} is damaged; delete it to have it rebuilt", path.display()))
     }
+}
+
+pub(super) fn tie([first, second]: [&Sentence; 2]) -> String {
+    format!(
+        "the model cannot tell {:?} from {:?}, so they tie",
+        first.to_string(),
+        second.to_string()
+    )
 }
 
 pub(crate) fn judge_file(file: &Path, split: &Split) -> Result<Evaluation> {
@@ -87,7 +134,7 @@ pub(crate) fn judge_file(file: &Path, split: &Split) -> Result<Evaluation> {
 }
 
 fn is_whole((Verdict { probabilities, maps }, choices): (&Verdict, usize)) -> bool {
-    probabilities.len() == choices
+    (probabilities.len() == choices || probabilities.is_empty())
         && maps
             .iter()
             .all(|maps| maps.len() == probabilities.len() && maps.iter().all(|map| !map.is_empty()))

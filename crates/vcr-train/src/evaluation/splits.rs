@@ -2,9 +2,9 @@
 
 use anyhow::{Context, Result, ensure};
 use burn::prelude::*;
-use vcr_data::Split;
 use vcr_data::batch::{Examples, InputShape};
 use vcr_data::leaderboard::Probabilities;
+use vcr_data::{BoxOrigin, DefaultBoxes, Split};
 use vcr_models::Backbone;
 
 use super::inference::Inference;
@@ -19,14 +19,20 @@ impl<B: Backend, M: Backbone<B>> Trained<B, M> {
 
     /// Also keeps each question's probabilities and maps.
     pub fn judge(&self, source: &Source) -> Result<Evaluation> {
-        self.on(&self.labelled(source)?).evaluate()
+        self.evaluate_all(&self.labelled(source)?)
+    }
+
+    fn evaluate_all(&self, loader: &DataLoader) -> Result<Evaluation> {
+        let evaluation = self.on(loader).evaluate()?;
+        evaluation.warn_of_ties(loader.examples.split());
+        Ok(evaluation)
     }
 
     /// Also measures how much the scores depend on the objects that the model attends to.
     #[doc(hidden)]
     pub fn judge_faithfulness(&self, source: &Source) -> Result<(Evaluation, Faithfulness)> {
         let loader = self.labelled(source)?;
-        let whole = self.on(&loader).evaluate()?;
+        let whole = self.evaluate_all(&loader)?;
         let faithfulness = crate::evaluation::faithfulness(&self.on(&loader), &whole)?;
         Ok((whole, faithfulness))
     }
@@ -58,12 +64,17 @@ impl<B: Backend, M: Backbone<B>> Trained<B, M> {
     }
 
     fn unlabelled(&self, source: &Source) -> Result<DataLoader> {
-        let split =
-            CheckedSplit::read(source.data()?, &source.split, &source.features, Skip::None)?;
+        let split = CheckedSplit::read(
+            source.data()?,
+            &source.split,
+            &source.features,
+            Skip::None,
+            &self.boxes(source)?,
+        )?;
         self.loader(self.features(source).under_every_answer().examples(split, self.text.clone())?)
     }
 
-    fn on<'a>(&'a self, loader: &'a DataLoader) -> Inference<'a, B, M> {
+    pub(super) fn on<'a>(&'a self, loader: &'a DataLoader) -> Inference<'a, B, M> {
         Inference { networks: &self.networks, loader, device: &self.device }
     }
 
@@ -72,34 +83,53 @@ impl<B: Backend, M: Backbone<B>> Trained<B, M> {
     }
 
     fn read_labelled(&self, source: &Source) -> Result<CheckedSplit> {
-        source.read_labelled(Skip::new(source.skip_invalid, &self.settings, &self.needs))
+        let skip = Skip::new(source.skip_invalid, &self.settings, &self.needs);
+        let split = source.read_labelled(skip, &self.boxes(source)?)?;
+        self.run.iter().try_for_each(|run| run.check_has_not_seen(&split))?;
+        Ok(split)
     }
 
-    pub(crate) fn warn_if_new_task(&self, has_rationales: bool) {
-        if has_rationales && self.answers_only {
-            warning!(
-                "this run has learnt only answers, and scores rationales as if they were such"
-            );
-        }
+    fn boxes(&self, source: &Source) -> Result<DefaultBoxes> {
+        source.boxes::<B>(self.box_origin(), &self.device)
+    }
+
+    pub(super) fn box_origin(&self) -> Option<&BoxOrigin> {
+        self.run.as_ref()?.inputs.boxes.as_ref()
     }
 
     fn features<'a>(&'a self, source: &'a Source) -> Features<'a, B> {
         Features::new(&source.features, &self.encoders, &self.settings)
     }
 
-    fn loader(&self, examples: Examples) -> Result<DataLoader> {
+    pub(super) fn loader(&self, examples: Examples) -> Result<DataLoader> {
         let widths = |shape: InputShape| (shape.object_width, shape.word_width.unwrap_or(0));
         let (found, trained) = (widths(examples.shape()), widths(self.shape));
         ensure!(
             found == trained,
             "the features of regions and words are {found:?} wide, and this run was trained on {trained:?}; import those that it was trained on"
         );
-        self.warn_if_new_task(examples.split().has_rationales());
-        Ok(DataLoader::new::<B>(examples, &self.settings))
+        let answers_only = self.answers_only && examples.split().has_copied_rationales();
+        if self.answers_only && !answers_only && examples.split().has_rationales() {
+            warning!(
+                "this run has learnt only answers, and scores rationales as if they were such"
+            );
+        }
+        Ok(DataLoader::new::<B>(examples.with_answers_only(answers_only), &self.settings))
     }
 }
 
 impl Run {
+    /// The labelled split of `source`, as this run sees it.
+    pub(crate) fn read_split<B: Backend>(
+        &self,
+        source: &Source,
+        device: &B::Device,
+    ) -> Result<Split> {
+        let skip = Skip::new(source.skip_invalid, &self.settings, &self.settings.model.needs());
+        let boxes = source.boxes::<B>(self.inputs.boxes.as_ref(), device)?;
+        Ok(source.read_labelled(skip, &boxes)?.split)
+    }
+
     /// Evaluates the run on `split`, which was read from `source` for a comparison with others.
     pub(crate) fn judge_on<B: Backend>(
         &self,

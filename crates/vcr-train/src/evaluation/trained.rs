@@ -10,7 +10,7 @@ use vcr_data::batch::{InputShape, TextEncoding};
 use vcr_models::{Backbone, Model, Needs};
 
 use crate::backend::faults::checked;
-use crate::inputs::{Encoders, Sources, text_encoding};
+use crate::inputs::{Artifacts, Encoders, text_encoding};
 use crate::run::Networks;
 use crate::{Run, Settings};
 
@@ -24,6 +24,8 @@ pub struct Trained<B: Backend, M = Model<B>> {
     /// Whether it has learnt no rationales.
     pub(crate) answers_only: bool,
     pub(crate) settings: Settings,
+    /// Absent for a model that is used as it was published.
+    pub(super) run: Option<Run>,
     pub(crate) device: B::Device,
 }
 
@@ -80,7 +82,7 @@ impl Run {
                 })?;
             self.load_weights(&self.best(), &mut networks)?;
             self.inputs.sources.check_same(&sources)?;
-            let text = text_encoding(&settings, &needs, Vocabulary::read(&self.tokenizer())?);
+            let text = text_encoding(&settings, &needs, self.vocabulary()?);
             ensure!(
                 text.input_shape(shape.object_width, shape.word_width, shape.sentence_width)
                     == shape,
@@ -94,6 +96,7 @@ impl Run {
                 shape,
                 needs,
                 answers_only,
+                run: Some(self.clone()),
                 settings,
                 device: device.clone(),
             })
@@ -121,7 +124,7 @@ impl<B: Backend> Trained<B> {
         refuse_autodiff::<B>(device)?;
         settings.train.share_networks = true;
         settings.validate()?;
-        let sources = Sources::default().find(&settings, &needs)?;
+        let sources = Artifacts::default().find(&settings, &needs)?;
         checked::<B, _>(device, || {
             let encoders = Encoders::<B>::load(&sources, &settings, &needs, device)?;
             let (_, regions) = encoders.regions.as_ref().context("imported features need a run")?;
@@ -137,6 +140,7 @@ impl<B: Backend> Trained<B> {
                 shape,
                 needs,
                 answers_only: false,
+                run: None,
                 settings,
                 device: device.clone(),
             })

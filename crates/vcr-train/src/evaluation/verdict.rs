@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use burn::prelude::*;
 use serde::{Deserialize, Serialize};
 use vcr_data::batch::TaskInput;
-use vcr_data::{Record, Task};
+use vcr_data::{Record, Sentence, Task};
 use vcr_models::Prediction;
 
 /// One task of one question.
@@ -24,7 +24,26 @@ impl Verdict {
         top(&self.probabilities)
     }
 
-    /// The attention of that choice.
+    /// Every choice that is as probable as that one.
+    pub(crate) fn best(&self) -> Vec<usize> {
+        let (all, pick) = (&self.probabilities, self.pick());
+        (0..all.len()).filter(|&choice| all[choice] == all[pick]).collect()
+    }
+
+    /// How often picking at random among the [best](Self::best) gives `label`; 1 without choices.
+    fn credit(&self, label: usize) -> f64 {
+        let best = self.best();
+        if best.is_empty() { 1.0 } else { f64::from(best.contains(&label)) / best.len() as f64 }
+    }
+
+    /// Two different `choices` that share the first place.
+    pub(crate) fn tied<'a>(&self, choices: &'a [Sentence]) -> Option<[&'a Sentence; 2]> {
+        let mut best = self.best().into_iter().map(|choice| &choices[choice]);
+        let first = best.next()?;
+        Some([first, best.find(|&other| other != first)?])
+    }
+
+    /// The attention of the picked choice.
     pub fn picked_map(&self) -> Option<&[f64]> {
         Some(&self.maps.as_ref()?[self.pick()])
     }
@@ -66,7 +85,7 @@ impl Verdict {
 /// One question: a line of `eval --dump`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[doc(alias = "prediction")]
-pub struct Judged {
+pub struct ScoredQuestion {
     /// Its name in the split.
     pub annot_id: String,
     /// The correct answer.
@@ -84,20 +103,22 @@ pub struct Judged {
     pub rationales: Verdict,
 }
 
-impl Judged {
+impl ScoredQuestion {
     pub(crate) fn has_rationales(&self) -> bool {
         !self.rationales.probabilities.is_empty()
     }
 
-    /// Whether the answer is right, and whether the rationale is, as it always is if there is none.
+    /// Whether the answer is right without a tie, and whether the rationale is, as it is if there is none.
     pub fn hits(&self) -> [bool; 2] {
-        [self.answers.pick() == self.answer_label, self.rationales.pick() == self.rationale_label]
+        let [answer, rationale, _] = self.outcomes();
+        [answer == 1.0, rationale == 1.0]
     }
 
-    /// Whether Q→A, QA→R and Q→AR count it.
-    pub(crate) fn outcomes(&self) -> [bool; 3] {
-        let [answer, rationale] = self.hits();
-        [answer, rationale, answer && rationale]
+    /// How much Q→A, QA→R and Q→AR count it. A tie counts as a guess between its choices would.
+    pub(crate) fn outcomes(&self) -> [f64; 3] {
+        let (answer, rationale) =
+            (self.answers.credit(self.answer_label), self.rationales.credit(self.rationale_label));
+        [answer, rationale, answer * rationale]
     }
 }
 

@@ -5,17 +5,16 @@ use std::fmt::Write;
 
 use anyhow::Result;
 use serde_json::json;
-use vcr_data::Split;
 use vcr_data::files::printable;
 
 use crate::Run;
-use crate::inputs::Sources;
-use crate::scores::{ACCURACIES, present};
+use crate::inputs::Artifacts;
+use crate::scores::{ACCURACIES, note_on_ties, present};
 
 /// `shared` is `run` without its local paths.
-pub fn write(run: &Run, shared: &Run) -> Result<String> {
+pub fn write(run: &Run, shared: &Run, has_adapters: bool) -> Result<String> {
     let (settings, state, scores) = (run.settings(), run.state()?, run.validation_scores()?);
-    let Sources { encoders, frozen, start, .. } = &shared.inputs.sources;
+    let Artifacts { encoders, frozen, start, .. } = &shared.inputs.sources;
     // A frozen model's tower is among the encoders, under a name that is not the hub's.
     let tower = frozen.as_ref().map(|model| &model.fingerprint);
     let others = encoders.iter().filter(|encoder| Some(&encoder.fingerprint) != tower);
@@ -24,8 +23,13 @@ pub fn write(run: &Run, shared: &Run) -> Result<String> {
 
     let mut card = String::from("---\npipeline_tag: visual-question-answering\n");
     card += "tags: [visual-commonsense-reasoning, gist, burn]\n";
-    if !on_hub.is_empty() {
-        writeln!(card, "base_model: {}", json!(on_hub))?;
+    // The hub takes several names for a merge, and a frozen encoder is not what was trained.
+    if let Some(base) = frozen.iter().chain(start).find_map(|input| input.hub_name()) {
+        let relation = if frozen.is_some() { "adapter" } else { "finetune" };
+        writeln!(card, "base_model: {}\nbase_model_relation: {relation}", json!(base))?;
+    }
+    if has_adapters {
+        card += "library_name: peft\n";
     }
     writeln!(card, "---\n\n# A model of the preset {}\n", code(&settings.preset))?;
     writeln!(card, "It answers multiple-choice questions about a picture. It was exported by")?;
@@ -39,7 +43,7 @@ pub fn write(run: &Run, shared: &Run) -> Result<String> {
     if !dataset.is_empty() {
         writeln!(card, "- Dataset: {}", code(&dataset))?;
     }
-    if Split::is_generated(&run.inputs.data, "val") {
+    if run.inputs.is_generated {
         writeln!(card, "- The data is generated scenes, so these are not VCR results.")?;
     }
     if settings.train.epochs == 0 {
@@ -70,7 +74,12 @@ pub fn write(run: &Run, shared: &Run) -> Result<String> {
         writeln!(card, "- Needs its author's own backbone, so the commands cannot load it")?;
     }
 
-    writeln!(card, "\n## Scores\n\nThese are on {} validation questions.", scores.questions)?;
+    writeln!(
+        card,
+        "\n## Scores\n\nThese are on {} validation questions.{}",
+        scores.questions,
+        note_on_ties(scores.ties)
+    )?;
     if settings.train.epochs > 1 {
         writeln!(card, "The same questions chose the epoch, which flatters them.")?;
     }
@@ -92,7 +101,7 @@ const USE: &str = r#"
 
 ```sh
 vcr-train eval MODEL --data DATASET
-vcr-train ask MODEL --image photo.jpg --detect --question "What is [0] doing?" --answer "Eating." --answer "Reading."
+vcr-train ask MODEL --image photo.jpg --question "What is happening?" --answer "Eating." --answer "Reading."
 vcr-train train --init MODEL --data DATASET --out runs/tuned
 ```
 "#;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
 use anyhow::Result;
-use vcr_data::{ImageCheck, Problem, Split};
+use vcr_data::{ImageCheck, Overlap, Problem, Split};
 
 use crate::process::Progress;
 
@@ -28,11 +28,14 @@ pub struct SplitReport {
     pub labelled: usize,
     /// Their distinct images.
     pub images: usize,
+    /// How many of their image files train has too; absent for train itself.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub images_in_train: Option<usize>,
 }
 
 /// Reads every split in `data` and, unless `records_only`, decodes every image.
 pub fn check(data: &Path, records_only: bool) -> Result<CheckReport> {
-    let mut report = CheckReport::default();
+    let (mut report, mut train) = (CheckReport::default(), None);
     for name in Split::names_in(data)? {
         let (split, mut problems) = match Split::read_leniently(data, name) {
             Err(vcr_data::Error::Invalid(problems)) => {
@@ -55,15 +58,43 @@ pub fn check(data: &Path, records_only: bool) -> Result<CheckReport> {
             problems.extend(images.problems);
             report.warnings.extend(warning);
         }
+        if let Some(train) = &train {
+            let overlap = split.overlap(train, !records_only);
+            report.warnings.extend(repeats(&split, &overlap));
+            problems.extend(overlap.problem);
+        }
         problems.sort_by_key(|problem| problem.line);
         report.problems.extend(problems);
         let labelled = split.records().iter().filter(|record| record.labels.is_some()).count();
         report.splits.insert(
             name.into(),
-            SplitReport { questions: split.records().len(), labelled, images: split.image_count() },
+            SplitReport {
+                questions: split.records().len(),
+                labelled,
+                images: split.image_count(),
+                images_in_train: train
+                    .as_ref()
+                    .map(|train| split.shared_images(train, !records_only)),
+            },
         );
+        if name == "train" {
+            train = Some(split);
+        }
     }
     Ok(report)
+}
+
+/// Refuses to score `split` with a model that was trained on its questions.
+pub fn refuse_overlap(split: &Split, train: &Split) -> Result<()> {
+    let overlap = split.overlap(train, true);
+    repeats(split, &overlap).iter().for_each(|warning| warning!("{warning}"));
+    overlap.problem.map_or(Ok(()), |problem| Err(vcr_data::Error::from(problem).into()))
+}
+
+fn repeats(split: &Split, Overlap { questions, problem }: &Overlap) -> Option<String> {
+    let (path, all) = (split.path().display(), split.records().len());
+    (*questions > 0 && problem.is_none())
+        .then(|| format!("{path}: {questions} of {all} questions are also in the training split, with a copy of their image"))
 }
 
 /// Decodes the split's images; the text is a warning.

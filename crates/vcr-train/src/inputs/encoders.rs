@@ -14,23 +14,23 @@ use vcr_models::encoders::{
     ResNetEncoder, SentenceEncoder, VisionTransformer, WordEncoder,
 };
 
-use super::sources::Role;
-use super::{Input, Sources};
+use super::artifacts::Role;
+use super::{Artifact, Artifacts};
 use crate::Settings;
 use crate::settings::{ObjectSettings, Pooling, TextInput};
 
 /// Imported features have no encoder.
 pub struct Encoders<B: Backend> {
-    pub regions: Option<(Input, Arc<dyn RegionEncoder>)>,
-    pub words: Option<(Input, Arc<WordEncoder<B>>)>,
-    pub sentences: Option<(Input, SentenceEncoder<B>)>,
-    pub images: Vec<(Input, Arc<dyn ImageEncoder>)>,
+    pub regions: Option<(Artifact, Arc<dyn RegionEncoder>)>,
+    pub words: Option<(Artifact, Arc<WordEncoder<B>>)>,
+    pub sentences: Option<(Artifact, SentenceEncoder<B>)>,
+    pub images: Vec<(Artifact, Arc<dyn ImageEncoder>)>,
     pub device: B::Device,
 }
 
 impl<B: Backend> Encoders<B> {
     pub fn load(
-        sources: &Sources,
+        sources: &Artifacts,
         settings: &Settings,
         needs: &Needs,
         device: &B::Device,

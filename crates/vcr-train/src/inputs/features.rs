@@ -1,17 +1,24 @@
 //! From a split to its examples, by way of the features that are stored or still missing.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use burn::prelude::Backend;
+use rayon::prelude::*;
 use vcr_data::batch::{Examples, InputShape, TextEncoding};
 use vcr_data::files::Fingerprint;
-use vcr_data::{Part, Split};
+use vcr_data::store::{FeatureStore, f16};
+use vcr_data::{DefaultBoxes, Part, Split};
+use vcr_models::Needs;
 
+use super::checked::reads_outlines;
+use super::encoders::word_rows;
 use super::imported::Imported;
-use super::stores::{self, Recipe};
-use super::{CheckedSplit, Encoders, Skip, Sources, word_rows};
+use super::stores::{self, StoreBuilder};
+use super::{Artifacts, CheckedSplit, Encoders, Skip};
 use crate::Settings;
 use crate::backend::faults;
 
@@ -30,7 +37,7 @@ pub fn prepare<B: Backend>(
     let needs = settings.model.needs();
     let skip = Skip::new(settings.train.skip_invalid, settings, &needs);
     let splits = (Split::names_in(data)?.into_iter())
-        .map(|name| CheckedSplit::read(data, name, features, skip))
+        .map(|name| CheckedSplit::read(data, name, features, skip, &DefaultBoxes::Folder))
         .collect::<Result<Vec<_>>>()?;
     let encoders = load_encoders::<B>(settings, device)?;
     let (features, splits) =
@@ -69,18 +76,32 @@ pub fn prepare_subsets<B: Backend>(
 
 fn load_encoders<B: Backend>(settings: &Settings, device: &B::Device) -> Result<Encoders<B>> {
     let needs = settings.model.needs();
-    let sources = Sources::default().find(settings, &needs)?;
+    let sources = Artifacts::default().find(settings, &needs)?;
     faults::checked::<B, _>(device, || Encoders::load(&sources, settings, &needs, device))
 }
 
-/// A digest of the split and of any files that its features were imported from.
-pub fn data_fingerprint(
+/// Digests of all that a model sees of a split.
+#[derive(Clone)]
+pub struct DataDigest {
+    /// Of its words, labels, images and boxes, and of any files that its features were imported from.
+    pub fingerprint: String,
+    /// Of the rest. Runs of formats 1 and 2 have not recorded it.
+    pub details: Option<String>,
+}
+
+pub fn data_digest(
     split: &CheckedSplit,
     features: &Path,
     settings: &Settings,
-) -> Result<String> {
+    needs: &Needs,
+) -> Result<DataDigest> {
     let add = |digest: String, source| Fingerprint::default().add(digest).add(source).hex();
-    Ok(Imported::open(features, split, settings)?.sources().fold(split.fingerprint(), add))
+    Ok(DataDigest {
+        fingerprint: Imported::open(features, split, settings)?
+            .sources()
+            .fold(split.fingerprint(), add),
+        details: Some(split.details(features, reads_outlines(settings, needs))?),
+    })
 }
 
 /// A folder of stores, and the encoders that fill them.
@@ -89,11 +110,18 @@ pub struct Features<'a, B: Backend> {
     encoders: &'a Encoders<B>,
     settings: &'a Settings,
     under_every_answer: bool,
+    /// Present if the stores are kept here, and not in the folder.
+    memory: Option<RefCell<HashMap<PathBuf, Vec<Vec<f16>>>>>,
 }
 
 impl<'a, B: Backend> Features<'a, B> {
     pub fn new(folder: &'a Path, encoders: &'a Encoders<B>, settings: &'a Settings) -> Self {
-        Self { folder, encoders, settings, under_every_answer: false }
+        Self { folder, encoders, settings, under_every_answer: false, memory: None }
+    }
+
+    /// For a few questions, whose features are not worth keeping.
+    pub fn in_memory(encoders: &'a Encoders<B>, settings: &'a Settings) -> Self {
+        Self { memory: Some(RefCell::default()), ..Self::new(Path::new(""), encoders, settings) }
     }
 
     /// Gives the rationales word features under each answer, and not just the correct one.
@@ -107,14 +135,17 @@ impl<'a, B: Backend> Features<'a, B> {
         faults::checked::<B, _>(&self.encoders.device, || stores::fill(self.folder, &recipes, part))
     }
 
-    fn recipes(&self, splits: &[&'a CheckedSplit]) -> Result<Vec<Recipe<'a>>> {
+    fn recipes(&self, splits: &[&'a CheckedSplit]) -> Result<Vec<StoreBuilder<'a>>> {
         let mut recipes = Vec::new();
         for split in splits {
-            recipes.extend(Recipe::regions(self.folder, split, self.encoders)?);
+            recipes.extend(StoreBuilder::regions(self.folder, split, self.encoders)?);
             recipes.extend(self.words(split));
-            recipes.extend(Recipe::sentences(self.folder, split, self.encoders));
+            recipes.extend(StoreBuilder::sentences(self.folder, split, self.encoders));
             recipes.extend(
-                self.encoders.images.iter().map(|own| Recipe::images(self.folder, split, own)),
+                self.encoders
+                    .images
+                    .iter()
+                    .map(|own| StoreBuilder::images(self.folder, split, own)),
             );
         }
         Ok(recipes)
@@ -144,14 +175,20 @@ impl<'a, B: Backend> Features<'a, B> {
             "the imported word features of {} have rationales under the correct answer only, and a leaderboard file needs them under each; use `eval` on this split",
             split.split.name()
         );
-        self.fill(&[&split], Part::WHOLE)?;
-        let open = |recipe: Option<Recipe>| recipe.map(|recipe| recipe.open()).transpose();
+        self.warn_of_cut_sentences(&split.split);
+        if self.memory.is_none() {
+            self.fill(&[&split], Part::WHOLE)?;
+        }
+        let open =
+            |recipe: Option<StoreBuilder>| recipe.map(|recipe| self.open(recipe)).transpose();
         let regions =
-            open(Recipe::regions(self.folder, &split, self.encoders)?)?.or(imported.regions);
+            open(StoreBuilder::regions(self.folder, &split, self.encoders)?)?.or(imported.regions);
         let words = open(self.words(&split))?.or(imported.words);
-        let sentences = open(Recipe::sentences(self.folder, &split, self.encoders))?;
+        let sentences = open(StoreBuilder::sentences(self.folder, &split, self.encoders))?;
         let own = (self.encoders.images.iter())
-            .map(|own| Ok((&own.0.name, Recipe::images(self.folder, &split, own).open()?)))
+            .map(|own| {
+                Ok((&own.0.name, self.open(StoreBuilder::images(self.folder, &split, own))?))
+            })
             .collect::<Result<Vec<_>>>()?;
         let mut examples =
             Examples::new(split.split, text, regions.expect("they are computed or imported"))
@@ -176,12 +213,36 @@ impl<'a, B: Backend> Features<'a, B> {
         })
     }
 
+    fn open(&self, recipe: StoreBuilder) -> Result<FeatureStore> {
+        match &self.memory {
+            Some(memory) => recipe.in_memory(&mut memory.borrow_mut()),
+            None => recipe.open(),
+        }
+    }
+
+    fn warn_of_cut_sentences(&self, split: &Split) {
+        let Some((input, encoder)) = &self.encoders.sentences else { return };
+        let (texts, tokenizer) = (split.distinct_sentences(), encoder.tokenizer());
+        let cut: Vec<_> = texts.par_iter().filter(|text| tokenizer.cuts(text)).collect();
+        if let Some(first) = cut.first() {
+            warning!(
+                "{} reads only {} tokens of a sentence, and cuts the end of {} of {} in {}, such as {:?}",
+                input.name,
+                tokenizer.length(),
+                cut.len(),
+                texts.len(),
+                split.name(),
+                first.chars().take(60).collect::<String>()
+            );
+        }
+    }
+
     fn imported(&self, split: &CheckedSplit) -> Result<Imported> {
         Imported::open(self.folder, split, self.settings)
     }
 
-    fn words(&self, split: &'a CheckedSplit) -> Option<Recipe<'a>> {
+    fn words(&self, split: &'a CheckedSplit) -> Option<StoreBuilder<'a>> {
         let is_stored = self.settings.text.store_features && !self.under_every_answer;
-        is_stored.then(|| Recipe::words(self.folder, split, self.encoders))?
+        is_stored.then(|| StoreBuilder::words(self.folder, split, self.encoders))?
     }
 }

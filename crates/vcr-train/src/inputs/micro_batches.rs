@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 use anyhow::Result;
 use vcr_data::batch::{Examples, Extent, Padding};
 
-use crate::settings::TrainSettings;
+use crate::Settings;
 
 /// Evaluation has no batch size of its own.
 const QUESTIONS_PER_INFERENCE: usize = 128;
@@ -14,10 +14,14 @@ const MOST_FITTED_TOKENS: usize = 1 << 18;
 
 /// Plans which questions share a forward pass.
 pub struct MicroBatchPlanner {
+    /// Those of the split that it serves, in order.
+    pub questions: Vec<usize>,
     lengths: Vec<usize>,
     /// Each question's answers and rationales. Those in one pass have the same numbers.
     choices: Vec<[usize; 2]>,
     max_questions: usize,
+    /// Whether each question needs a partner in its pass, whatever the limits.
+    needs_pairs: bool,
     /// It falls when memory runs out, while the loader's threads hold the questions.
     limit: Mutex<Limit>,
     padding: Padding,
@@ -34,7 +38,7 @@ enum Limit {
 
 impl MicroBatchPlanner {
     /// Measures every question, and says how many the length limits cut.
-    pub fn new(examples: &Examples, settings: &TrainSettings) -> Self {
+    pub fn new(examples: &Examples, Settings { train: settings, align, .. }: &Settings) -> Self {
         let extents = examples.extents();
         let report = |is_cut: fn(&Extent) -> bool, what: &str, setting: &str| {
             let (cut, split) =
@@ -51,11 +55,26 @@ impl MicroBatchPlanner {
 
         let limit = |setting: usize| if setting == 0 { usize::MAX } else { setting };
         Self {
+            questions: (0..extents.len()).collect(),
+            needs_pairs: align.shuffle_partner,
             lengths: extents.iter().map(|extent| extent.length).collect(),
             choices: extents.iter().map(|extent| extent.choices).collect(),
             max_questions: limit(settings.micro_batch),
             limit: Mutex::new(Limit::Padded(limit(settings.micro_tokens))),
             padding: examples.padding(),
+        }
+    }
+
+    /// The same for some of the questions.
+    pub fn only(&self, mut questions: Vec<usize>) -> Self {
+        questions.sort_unstable();
+        let limit = Mutex::new(*self.limit.lock().unwrap_or_else(PoisonError::into_inner));
+        Self {
+            questions,
+            limit,
+            lengths: self.lengths.clone(),
+            choices: self.choices.clone(),
+            ..*self
         }
     }
 
@@ -86,8 +105,8 @@ impl MicroBatchPlanner {
 
     /// Up to `count` questions for one pass, spread evenly from the short to the long.
     pub fn sample(&self, count: usize) -> Vec<usize> {
-        let mut questions: Vec<_> = (0..self.lengths.len())
-            .filter(|&question| self.choices[question] == self.choices[0])
+        let mut questions: Vec<_> = (self.questions.iter().copied())
+            .filter(|&question| self.choices[question] == self.choices[self.questions[0]])
             .collect();
         questions.sort_by_key(|&question| self.lengths[question]);
         questions.chunks(questions.len().div_ceil(count)).map(|part| part[part.len() / 2]).collect()
@@ -110,7 +129,8 @@ impl MicroBatchPlanner {
 
     /// Halves the passes, after one of `failed` has run out of memory with `error`.
     pub fn shrink(&self, failed: &[Vec<usize>], error: anyhow::Error) -> Result<()> {
-        let divisible = failed.iter().filter(|group| group.len() > 1);
+        let smallest = if self.needs_pairs { 3 } else { 1 };
+        let divisible = failed.iter().filter(|group| group.len() > smallest);
         let Some(largest) = divisible.map(|group| self.tokens(group)).max() else {
             return Err(error.context("not even one question fits"));
         };
@@ -120,7 +140,7 @@ impl MicroBatchPlanner {
     }
 
     fn group_all(&self, most: usize) -> Vec<Vec<usize>> {
-        self.group((0..self.lengths.len()).collect(), self.max_questions.min(most))
+        self.group(self.questions.clone(), self.max_questions.min(most))
     }
 
     fn group(&self, mut questions: Vec<usize>, most: usize) -> Vec<Vec<usize>> {
@@ -149,11 +169,21 @@ impl MicroBatchPlanner {
                     size
                 }
             };
+            let size = if self.needs_pairs { without_singles(size, rest.len()) } else { size };
             let (group, later) = rest.split_at(size);
             groups.push(group.to_vec());
             (rest, left) = (later, left - self.tokens(group));
         }
         groups
+    }
+}
+
+/// A group's size near `size`, such that neither it nor what is `left` after it is one question.
+fn without_singles(size: usize, left: usize) -> usize {
+    match size.max(2) {
+        size if size + 1 == left && size > 2 => size - 1,
+        size if size + 1 >= left => left,
+        size => size,
     }
 }
 
@@ -165,6 +195,8 @@ mod tests {
         let (lengths, limit) =
             (vec![10, 50, 10, 200, 45, 10, 10], Mutex::new(Limit::Padded(tokens)));
         MicroBatchPlanner {
+            questions: (0..7).collect(),
+            needs_pairs: false,
             lengths,
             choices: vec![[4; 2]; 7],
             max_questions,
@@ -181,6 +213,15 @@ mod tests {
         );
         assert_eq!(planner(3, 800).micro_batches(&[0, 2, 5], 2), [vec![0, 2], vec![5]]);
         assert_eq!(planner(3, usize::MAX).worst_case(2, 1), [3, 1]);
+    }
+
+    #[test]
+    fn a_shuffled_partner_is_there_under_any_limit() {
+        let planner = MicroBatchPlanner { needs_pairs: true, ..planner(9, 1) };
+        assert_eq!(
+            planner.micro_batches(&planner.questions, 7),
+            [vec![3, 1], vec![4, 0], vec![2, 5, 6]]
+        );
     }
 
     #[test]

@@ -1,5 +1,7 @@
 //! From a dataset folder and the settings to batches.
 
+mod artifacts;
+mod cache;
 mod check;
 mod checked;
 pub mod detection;
@@ -9,14 +11,15 @@ mod hub;
 mod imported;
 mod loader;
 mod micro_batches;
+mod pictures;
 mod prefetch;
-mod sources;
 mod stores;
 
-pub use check::{CheckReport, check};
-pub use checked::{CheckedSplit, Images, Skip};
-pub use encoders::{Encoders, rounded, text_encoding, word_rows};
-pub use features::{Features, data_fingerprint, prepare, prepare_subsets};
+pub use artifacts::{Artifact, Artifacts, find_files, model_type};
+pub use check::{CheckReport, check, refuse_overlap};
+pub use checked::{CheckedSplit, Skip, reads_outlines};
+pub use encoders::{Encoders, text_encoding};
+pub use features::{DataDigest, Features, data_digest, prepare, prepare_subsets};
 pub use loader::DataLoader;
+pub use pictures::Images;
 pub use prefetch::prefetch;
-pub use sources::{Input, Sources, find_files, model_type};

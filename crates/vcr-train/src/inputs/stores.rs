@@ -15,7 +15,7 @@ use vcr_data::{Part, Task};
 use vcr_models::encoders::ImageEncoder;
 
 use super::encoders::{rounded, word_rows};
-use super::{CheckedSplit, Encoders, Input};
+use super::{Artifact, CheckedSplit, Encoders};
 use crate::process::Progress;
 
 /// Decoded stills take 6 MB each.
@@ -26,7 +26,7 @@ const SENTENCES_PER_PASS: usize = 256;
 type Compute<'a> = dyn Fn(Range<usize>) -> Result<Vec<Vec<f16>>> + 'a;
 
 /// A store that may not exist yet.
-pub struct Recipe<'a> {
+pub struct StoreBuilder<'a> {
     pub folder: PathBuf,
     manifest: Manifest,
     split: &'a str,
@@ -38,7 +38,7 @@ pub struct Recipe<'a> {
     compute: Box<Compute<'a>>,
 }
 
-impl<'a> Recipe<'a> {
+impl<'a> StoreBuilder<'a> {
     pub fn regions<B: Backend>(
         features: &Path,
         checked: &'a CheckedSplit,
@@ -55,7 +55,7 @@ impl<'a> Recipe<'a> {
         };
         let width = Examples::region_store_width(encoder.width());
         let manifest = Manifest::new("regions", split.image_count(), width)
-            .with_encoder(&id.name, &id.fingerprint)
+            .with_encoder(&id.name, &id.store_fingerprint())
             .with_data(&data);
         Ok(Some(Self {
             folder: features.join(manifest.folder_name()),
@@ -66,13 +66,7 @@ impl<'a> Recipe<'a> {
             rows: Box::new(|image| split.first_record_of(image).objects.len() + 1),
             key: Box::new(|image| (&split.first_record_of(image).annot_id, 0)),
             compute: Box::new(move |range| {
-                let load = |index| {
-                    let mut image = checked.load_image(index)?;
-                    if is_masked {
-                        image.outlines = split.load_outlines(index)?;
-                    }
-                    anyhow::Ok(image)
-                };
+                let load = |index| checked.load_image(index, is_masked);
                 let images = range.into_par_iter().map(load).collect::<Result<Vec<_>>>()?;
                 let features = encoder.encode(&images);
                 let sizes = images.iter().map(|image| image.regions.len() * encoder.width());
@@ -90,11 +84,11 @@ impl<'a> Recipe<'a> {
     pub fn images(
         features: &Path,
         checked: &'a CheckedSplit,
-        (id, encoder): &'a (Input, Arc<dyn ImageEncoder>),
+        (id, encoder): &'a (Artifact, Arc<dyn ImageEncoder>),
     ) -> Self {
         let (split, [rows, width]) = (&checked.split, encoder.dims());
         let manifest = Manifest::new("images", split.image_count(), width)
-            .with_encoder(&id.name, &id.fingerprint)
+            .with_encoder(&id.name, &id.store_fingerprint())
             .with_data(&checked.images);
         Self {
             folder: features.join(manifest.folder_name()),
@@ -105,7 +99,7 @@ impl<'a> Recipe<'a> {
             rows: Box::new(move |_| rows),
             key: Box::new(|image| (&split.first_record_of(image).annot_id, 0)),
             compute: Box::new(move |range| {
-                let images = range.into_par_iter().map(|index| checked.load_image(index));
+                let images = range.into_par_iter().map(|index| checked.load_image(index, false));
                 let images = images.collect::<Result<Vec<_>, _>>()?;
                 let features = encoder.encode(&images);
                 id.check_sizes(&features, images.iter().map(|_| rows * width))?;
@@ -184,6 +178,14 @@ impl<'a> Recipe<'a> {
         Ok(FeatureStore::open(&self.folder, &self.manifest)?)
     }
 
+    /// Computes the whole store without writing it. `known` keeps the entries for another call.
+    pub fn in_memory(&self, known: &mut HashMap<PathBuf, Vec<Vec<f16>>>) -> Result<FeatureStore> {
+        if !known.contains_key(&self.folder) {
+            known.insert(self.folder.clone(), (self.compute)(0..self.manifest.entries)?);
+        }
+        Ok(FeatureStore::in_memory(self.manifest.clone(), &known[&self.folder])?)
+    }
+
     pub fn verify(&self, part: Part) -> Result<()> {
         Ok(FeatureStore::verify(&self.folder, &self.manifest, part)?)
     }
@@ -234,7 +236,7 @@ impl<'a> Recipe<'a> {
 }
 
 /// Computes what a part of the stores lacks, after saying how much disk all parts need.
-pub fn fill(features: &Path, recipes: &[Recipe], part: Part) -> Result<()> {
+pub fn fill(features: &Path, recipes: &[StoreBuilder], part: Part) -> Result<()> {
     let mut needed = 0;
     for recipe in recipes {
         let rows: usize = recipe.missing(Part::WHOLE)?.into_iter().map(&recipe.rows).sum();

@@ -66,7 +66,7 @@ impl Interrupted {
 impl std::fmt::Display for Interrupted {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         f.write_str(
-            "interrupted, with nothing lost; `train --resume`, or the same `study`, goes on",
+            "interrupted, with nothing lost; `train --resume`, or the same `study` or `detect`, goes on",
         )
     }
 }

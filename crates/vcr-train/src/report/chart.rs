@@ -8,6 +8,7 @@ use plotters::style::text_anchor::{HPos, Pos, VPos};
 use crate::drawing::font;
 
 const WIDTH: u32 = 460;
+const TITLE_HEIGHT: u32 = 24;
 const PLOT_HEIGHT: u32 = 290;
 const LEGEND_LINE: i32 = 20;
 const LEGEND_LEFT: i32 = 12;
@@ -86,12 +87,13 @@ fn width_of(text: &str) -> Result<i32> {
     Ok(font(15).box_size(text)?.0 as i32)
 }
 
-/// Run names are often paths without spaces, so a line may end anywhere.
+/// Run names are often paths without spaces, so a line may end within a word.
 fn wrap(name: &str) -> Result<Vec<String>> {
     let (mut lines, mut line) = (Vec::new(), String::new());
     for letter in name.chars() {
         if width_of(&format!("{line}{letter}"))? > WIDTH as i32 - LEGEND_LEFT - 2 * GAP {
-            lines.push(std::mem::take(&mut line));
+            let rest = line.rfind(' ').map_or(String::new(), |space| line.split_off(space + 1));
+            lines.push(std::mem::replace(&mut line, rest));
         }
         line.push(letter);
     }
@@ -100,15 +102,25 @@ fn wrap(name: &str) -> Result<Vec<String>> {
 }
 
 impl Chart {
-    pub fn svg(&self) -> Result<String> {
+    /// `about` stands below it, for a file that is read without the page.
+    pub fn svg(&self, about: &str) -> Result<String> {
         let (mut svg, legend) = (String::new(), self.legend()?);
         let below =
             legend.last().map_or(0, |entry| entry.y + LEGEND_LINE * entry.lines.len() as i32);
+        let about = if about.is_empty() { Vec::new() } else { wrap(about)? };
+        let height = TITLE_HEIGHT + PLOT_HEIGHT + (below + LEGEND_LINE * about.len() as i32) as u32;
         {
-            let page = SVGBackend::with_string(&mut svg, (WIDTH, PLOT_HEIGHT + below as u32))
-                .into_drawing_area();
+            let page = SVGBackend::with_string(&mut svg, (WIDTH, height)).into_drawing_area();
             page.fill(&WHITE)?;
-            let (plot, strip) = page.split_vertically(PLOT_HEIGHT);
+            page.draw_text(self.title, &font(17).into(), (LEGEND_LEFT, 4))?;
+            let (plot, strip) = page.split_vertically(TITLE_HEIGHT).1.split_vertically(PLOT_HEIGHT);
+            for (row, line) in (0..).zip(about) {
+                strip.draw_text(
+                    &line,
+                    &font(13).into(),
+                    (LEGEND_LEFT, below + 4 + row * LEGEND_LINE),
+                )?;
+            }
             self.draw(&plot)?;
             for (series, LegendEntry { x, y, lines }) in legend.into_iter().enumerate() {
                 strip.draw(&Rectangle::new([(x, y), (x + 11, y + 11)], colour(series).filled()))?;

@@ -19,8 +19,7 @@ pub fn charts(comparison: &Comparison, types: &[(String, usize)]) -> Vec<Chart> 
             .map(|(name, trials)| Series { name: name.clone(), points: points(trials) })
             .collect()
     };
-    let bins = (0..BINS)
-        .map(|bin| format!("<{:.1}", (bin + 1) as f64 / BINS as f64).replace("<1.0", "≤1"));
+    let bins = (0..BINS).map(|bin| format!("{}", 100 * (bin + 1) / BINS));
     let by_type = |trials: &Trials| {
         let point = |(place, (kind, _)): (usize, &(String, usize))| {
             Some(Point::new(place as f64, trials.accuracy_on(kind, comparison.accuracies() - 1)?))
@@ -30,7 +29,10 @@ pub fn charts(comparison: &Comparison, types: &[(String, usize)]) -> Vec<Chart> 
     let agreement = |title, caption, which| Chart {
         title,
         caption,
-        x: ("agreement", Axis::Bars(bins.clone().map(|name| (name, None)).collect())),
+        x: (
+            "agreement, up to so many %",
+            Axis::Bars(bins.clone().map(|name| (name, None)).collect()),
+        ),
         y: "questions, %",
         series: series(&|trials| histogram(trials, which)),
     };
@@ -44,12 +46,12 @@ pub fn charts(comparison: &Comparison, types: &[(String, usize)]) -> Vec<Chart> 
         }),
         sweep(comparison),
         Some(agreement(
-            "Attention similarity",
+            "Agreement of the correct choices",
             "The product of the correct answer's and the correct rationale's maps.",
             0,
         )),
         Some(agreement(
-            "Its control",
+            "Agreement with wrong choices",
             "The same between a correct choice and the other task's wrong ones.",
             1,
         )),

@@ -14,7 +14,7 @@ use vcr_data::{Sentence, Split};
 
 use super::{Report, Trials};
 use crate::evaluation::question_types;
-use crate::{Judged, Verdict};
+use crate::{ScoredQuestion, Verdict};
 
 /// For the pictures and the maps. The text comes on top.
 pub const BUDGET_BYTES: usize = 14_000_000;
@@ -27,15 +27,16 @@ pub fn data(report: &Report, budget: usize) -> Result<Value> {
     let split = &report.split;
     let questions = split.records().iter().zip(question_types(split.records())).enumerate();
     let questions = questions.map(|(question, (record, kind))| {
-        let texts = |choices: &[Sentence]| Vec::from_iter(choices.iter().map(ToString::to_string));
+        let texts = |choices: &[Sentence]| Vec::from_iter(choices.iter().map(Sentence::parts));
         let judged = &first.shown[question];
+        let rationales = if judged.has_rationales() { &record.rationale_choices[..] } else { &[] };
         json!({
             "id": record.annot_id,
             "type": kind,
             "image": split.image_of(question),
             "evidence": record.evidence,
-            "text": record.question.to_string(),
-            "choices": [texts(&record.answer_choices), texts(&record.rationale_choices)],
+            "text": record.question.parts(),
+            "choices": [texts(&record.answer_choices), texts(rationales)],
             "labels": [judged.answer_label, judged.rationale_label],
         })
     });
@@ -124,7 +125,7 @@ fn by_interest(asked: &[usize], views: &[&Trials], pairs: &[[usize; 2]]) -> Vec<
         let those = |keep: &dyn Fn(usize) -> bool| {
             Vec::from_iter((0..count).filter(|&question| keep(question)))
         };
-        let solves = |judged: &Judged| judged.hits() == [true; 2];
+        let solves = |judged: &ScoredQuestion| judged.hits() == [true; 2];
         lists.push(those(&|q| solves(&ours[q]) && !solves(&baseline[q])));
         lists.push(those(&|q| !solves(&ours[q]) && solves(&baseline[q])));
         lists.push(those(&|q| !ours[q].hits()[0]));
@@ -138,19 +139,21 @@ fn by_interest(asked: &[usize], views: &[&Trials], pairs: &[[usize; 2]]) -> Vec<
     asked.iter().chain(in_turn).copied().filter(|&question| seen.insert(question)).collect()
 }
 
-/// The picks, the probabilities of each task, and the agreement with its control.
-fn view(judged: &Judged) -> Value {
+/// The picks, the probabilities of each task, the agreement with its control, and whether each task
+/// is right.
+fn view(judged: &ScoredQuestion) -> Value {
     let tasks = [&judged.answers, &judged.rationales];
     let agreements =
         [judged.agreement(), judged.agreement_wrong()].map(|share| share.map(per_mille));
     json!([
         tasks.map(Verdict::pick),
         tasks.map(|task| all_per_mille(&task.probabilities)),
-        agreements
+        agreements,
+        judged.hits()
     ])
 }
 
-fn maps_of(judged: &Judged) -> Value {
+fn maps_of(judged: &ScoredQuestion) -> Value {
     let maps = |task: &Verdict| {
         Some(Vec::from_iter(task.maps.as_ref()?.iter().map(|map| all_per_mille(map))))
     };
@@ -193,7 +196,7 @@ mod tests {
         vcr_data::scenes::Scenes::new(1, 30, 1, 0).write(folder.path(), |_| ()).unwrap();
         let split = Split::read(folder.path(), "val").unwrap();
         let verdict = Verdict { probabilities: vec![0.25; 4], maps: None };
-        let judged = Judged {
+        let judged = ScoredQuestion {
             annot_id: String::new(),
             answer_label: 0,
             rationale_label: 0,

@@ -20,11 +20,10 @@ use vcr_data::files::{printable, write_atomically};
 use vcr_data::scenes::Scenes;
 
 use crate::evaluation::question_types;
-use crate::inputs::Skip;
-use crate::scores::ACCURACIES;
+use crate::scores::{ACCURACIES, mean, note_on_ties};
 use crate::settings::Align;
 use crate::statistics::Clusters;
-use crate::{Run, Scores, Source};
+use crate::{Run, Scores, Settings, Source};
 use tables::{Grid, markdown_text};
 pub(crate) use trials::{Comparison, Trial, Trials};
 
@@ -40,7 +39,10 @@ pub struct Report {
     /// What the scores are on, such as "140 questions of the val split of vcr".
     scope: String,
     comparisons: Vec<Comparison>,
-    pub(crate) failed_runs: usize,
+    /// Whether those are a dataset's val split, and not the folds of a cross-validation.
+    pub(crate) is_on_val: bool,
+    /// Further sentences on what the reader must know, each after a space.
+    pub(crate) notes: String,
     /// The questions whose pictures come first.
     pictures: Vec<usize>,
 }
@@ -52,7 +54,16 @@ impl Report {
         scope: String,
         comparisons: Vec<Comparison>,
     ) -> Self {
-        Self { title, split, scope, comparisons, failed_runs: 0, pictures: Vec::new() }
+        let is_on_val = split.name() == "val";
+        Self {
+            title,
+            split,
+            scope,
+            comparisons,
+            is_on_val,
+            notes: String::new(),
+            pictures: Vec::new(),
+        }
     }
 
     /// A page has room for some hundreds of pictures. These questions, by their ids, get theirs first.
@@ -70,13 +81,11 @@ impl Report {
     /// Evaluates runs on one split. Finished ones that differ only in their seed share a row. The
     /// baseline is the first run without alignment, or else the first.
     pub fn of_runs<B: Backend>(runs: &[Run], source: &Source, device: &B::Device) -> Result<Self> {
-        let first = runs.first().context("a report needs a run")?.settings();
+        let first = runs.first().context("a report needs a run")?;
         for run in runs {
             run.check_has_best().and(run.metrics())?;
         }
-        let split = source
-            .read_labelled(Skip::new(source.skip_invalid, first, &first.model.needs()))?
-            .split;
+        let split = first.read_split::<B>(source, device)?;
         let mut rows: Vec<(&Run, Trials)> = Vec::new();
         for run in runs {
             let evaluation = run.judge_on::<B>(source, &split, device)?;
@@ -91,10 +100,15 @@ impl Report {
             if known.is_none() {
                 rows.push((run, Trials::new([run.settings().clone()])));
             }
-            rows[row].1.add(
-                Trial::new(std::slice::from_ref(run), &split, &evaluation)?,
-                evaluation.questions,
-            );
+            let trial = Trial::new(std::slice::from_ref(run), &split, &evaluation)?;
+            let mut shown = evaluation.questions;
+            // The pictures have the first run's boxes, to which other maps do not belong.
+            if run.inputs.boxes != first.inputs.boxes {
+                shown
+                    .iter_mut()
+                    .for_each(|own| (own.answers.maps, own.rationales.maps) = (None, None));
+            }
+            rows[row].1.add(trial, shown);
         }
         let is_unaligned = |run: &Run| {
             run.settings().align.similarity == Align::None && !run.inputs.custom_similarity
@@ -105,7 +119,7 @@ impl Report {
         let names: Vec<_> = rows.iter().map(|row| short_name(row.0.folder())).collect();
         let rows = rows.into_iter().zip(&names).map(|((run, trials), name)| {
             let is_unique = names.iter().filter(|&other| other == name).count() == 1;
-            let name = if is_unique { name.clone() } else { run.folder().display().to_string() };
+            let name = if is_unique { name.clone() } else { shown_path(run.folder()) };
             let state = if run.is_finished()? { "" } else { " (unfinished)" };
             Ok((printable(&name) + state, Rc::new(trials)))
         });
@@ -122,7 +136,7 @@ impl Report {
         let mut charts = Vec::new();
         for (index, table) in self.comparisons.iter().enumerate() {
             let drawn = figures::charts(table, &types).into_iter().map(|chart| {
-                let svg = chart.svg()?;
+                let svg = chart.svg(&self.about())?;
                 let name =
                     format!("{}-{}-{}.svg", index + 1, slug(&table.title), slug(chart.title));
                 write(&folder.join(name), &svg).map(|()| (chart, svg))
@@ -135,8 +149,8 @@ impl Report {
     /// Writes `results.csv`, `runs.csv`, `results.md`, `results.tex` and `report.html` in `folder`.
     pub fn write_results(&self, folder: &Path) -> Result<()> {
         let [results, runs, markdown, latex, page] = RESULT_FILES.map(|name| folder.join(name));
-        write(&results, summary::results_csv(&self.comparisons)?)?;
-        write(&runs, summary::runs_csv(&self.comparisons)?)?;
+        write(&results, summary::results_csv(&self.comparisons, &self.about())?)?;
+        write(&runs, summary::runs_csv(&self.comparisons, &self.about())?)?;
         let mut text =
             format!("# {}\n\n{}\n\n", markdown_text(&self.title), markdown_text(&self.opening()));
         for table in &self.comparisons {
@@ -146,10 +160,10 @@ impl Report {
             }
         }
         text += "## Terms\n\n";
-        text.extend(wording::GLOSSARY.map(|(term, meaning)| format!("- **{term}:** {meaning}\n")));
+        text.extend(self.glossary().map(|(term, meaning)| format!("- **{term}:** {meaning}\n")));
         write(&markdown, text)?;
         let tables = self.each_table(|table| Grid::main(table).latex(&self.caption(table)));
-        write(&latex, format!("% Needs \\usepackage{{booktabs}}.\n{tables}"))?;
+        write(&latex, tables)?;
         self.write_page(&page)
     }
 
@@ -178,15 +192,23 @@ impl Report {
 
     /// The first table's finding, and what the reader must know to trust it.
     pub(crate) fn opening(&self) -> String {
-        self.verdict(&self.comparisons[0]) + &self.caveats()
+        self.verdict(&self.comparisons[0]) + &self.at_chance(&self.comparisons[0]) + &self.caveats()
     }
 
-    /// Compares the variant that is furthest above its baseline with that baseline.
+    /// Compares the variant that is furthest above its baseline with that baseline. A control is
+    /// only there to be compared with.
     fn verdict(&self, table: &Comparison) -> String {
         let (rows, (key, score)) = (&table.summaries, ACCURACIES[table.accuracies() - 1]);
         let compared =
             rows.iter().enumerate().filter_map(|(row, own)| Some((row, own.differences.get(key)?)));
-        let compared: Vec<_> = compared.collect();
+        let mut compared: Vec<_> = compared.collect();
+        let is_control = |row: usize| {
+            let align = &table.rows[row].1.settings[0].align;
+            align.shuffle_partner || matches!(align.similarity, Align::Entropy | Align::Evidence)
+        };
+        if !compared.iter().all(|&(row, _)| is_control(row)) {
+            compared.retain(|&(row, _)| !is_control(row));
+        }
         let Some(&(row, difference)) = compared.iter().max_by(|a, b| a.1.mean.total_cmp(&b.1.mean))
         else {
             let scored =
@@ -215,14 +237,60 @@ impl Report {
         if self.split.left_out() > 0 {
             text += &format!(" Invalid questions, which are left out: {}.", self.split.left_out());
         }
-        if self.failed_runs > 0 {
-            text += &format!(" Failed runs, which are left out: {}.", self.failed_runs);
+        let rows = || self.comparisons.iter().flat_map(|table| &table.rows);
+        let chose_on_val =
+            |Settings { train, .. }: &Settings| train.epochs > 1 && train.holdout == 0.0;
+        if self.is_on_val && rows().flat_map(|row| &row.1.settings).any(chose_on_val) {
+            text += " The same questions chose the checkpoints, which flatters the scores.";
         }
-        text
+        text += &note_on_ties(
+            self.comparisons.iter().flat_map(Comparison::runs).map(|run| run.scores.ties).sum(),
+        );
+        text + &self.notes
+    }
+
+    /// Names the rows that no seed has lifted clearly above guessing.
+    fn at_chance(&self, table: &Comparison) -> String {
+        let shares =
+            self.split.records().iter().map(|record| 1.0 / record.answer_choices.len() as f64);
+        let chance = mean(shares).unwrap_or_default();
+        let guesses =
+            |run: &Trial| run.scores.intervals.get("q_a").is_some_and(|[low, _]| *low <= chance);
+        let rows = table
+            .rows
+            .iter()
+            .filter(|(_, trials)| !trials.runs.is_empty() && trials.runs.iter().all(guesses));
+        match &Vec::from_iter(rows.map(|row| row.0.as_str()))[..] {
+            [] => String::new(),
+            names => format!(
+                " Not clearly above chance, which is {:.1} % of Q→A: {}.",
+                100.0 * chance,
+                names.join(", ")
+            ),
+        }
+    }
+
+    /// The terms that its tables use.
+    fn glossary(&self) -> impl Iterator<Item = (&'static str, &'static str)> {
+        let has = |key: &str| {
+            self.comparisons
+                .iter()
+                .flat_map(|table| &table.summaries)
+                .any(|row| row.scores.contains_key(key))
+        };
+        wording::GLOSSARY
+            .into_iter()
+            .filter(move |(key, ..)| has(key))
+            .map(|(_, term, meaning)| (term, meaning))
+    }
+
+    /// What every exported table says of its questions.
+    fn about(&self) -> String {
+        format!("{}.{}", self.scope, self.caveats())
     }
 
     fn caption(&self, table: &Comparison) -> String {
-        format!("{}, on {}.{}", table.title, self.scope, self.caveats())
+        format!("{}, on {}", table.title, self.about())
     }
 
     /// Each type of question with its count, the commonest first.
@@ -261,6 +329,14 @@ fn short_name(folder: &Path) -> String {
     let folder = std::path::absolute(folder).unwrap_or(folder.into());
     let mut names = folder.iter().rev().map(|name| name.to_string_lossy());
     names.find(|name| !name.starts_with("seed-")).unwrap_or_default().into()
+}
+
+/// A page is for sharing, so it has a path from the working directory on, or else only its end.
+fn shown_path(path: &Path) -> String {
+    let within = std::env::current_dir().ok().and_then(|here| path.strip_prefix(here).ok());
+    let parts = Vec::from_iter(within.unwrap_or(path).iter().map(|part| part.to_string_lossy()));
+    let kept = if within.is_some() || path.is_relative() { parts.len() } else { 2 };
+    parts[parts.len().saturating_sub(kept)..].join("/")
 }
 
 /// A short name that is safe in any file system.

@@ -5,14 +5,13 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::chart::Chart;
-use super::tables::Grid;
-use super::wording::GLOSSARY;
+use super::tables::{Grid, markdown_text};
 use super::{Comparison, Report, gallery, slug, summary};
 
 const POLICY: &str =
     "default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'unsafe-inline'";
 
-/// `charts` holds each table's charts, with their SVG.
+/// `charts` holds each table's charts, with their files' SVG.
 pub fn render(
     report: &Report,
     types: &[(String, usize)],
@@ -46,13 +45,13 @@ pub fn render(
                     @for (index, (table, charts)) in comparisons.iter().zip(charts).enumerate() {
                         section id={ "table-" (index) } {
                             h2 { (table.title) }
-                            @if index > 0 { p { (report.verdict(table)) } }
+                            @if index > 0 { p { (report.verdict(table)) (report.at_chance(table)) } }
                             (scores(report, table, types)?)
                             .charts { @for (chart, svg) in charts {
                                 figure {
-                                    (PreEscaped(svg))
+                                    (PreEscaped(chart.svg("")?))
                                     figcaption {
-                                        b { (chart.title) ". " } (chart.caption) " "
+                                        (chart.caption) " "
                                         (download("SVG", chart.title, "svg", svg))
                                     }
                                 }
@@ -61,9 +60,9 @@ pub fn render(
                     }
                     section #terms {
                         h2 { "Terms" }
-                        dl { @for (term, meaning) in GLOSSARY { dt { (term) } dd { (meaning) } } }
+                        dl { @for (term, meaning) in report.glossary() { dt { (term) } dd { (meaning) } } }
                     }
-                    (gallery_frame())
+                    (gallery_frame(report))
                 }
                 script #data type="application/json" { (PreEscaped(data)) }
                 script { (PreEscaped(include_str!("picture.js"))) (PreEscaped(include_str!("page.js"))) }
@@ -75,26 +74,27 @@ pub fn render(
 fn scores(report: &Report, table: &Comparison, types: &[(String, usize)]) -> Result<Markup> {
     let (main, by_type) = (Grid::main(table), Grid::by_type(table, types));
     let (setup, one) = (Grid::setup(table)?, std::slice::from_ref(table));
+    let (about, caption) = (&report.about(), report.caption(table));
     let named = |part: &str| format!("{} {part}", table.title);
     Ok(html! {
         (main.html())
         p.note {
             "↑ and ↓ mark a clear gain or loss, and † an interval from one seed. Save as "
-            (download("CSV", &table.title, "csv", summary::results_csv(one)?)) ", "
-            (download("CSV by seed", &named("seeds"), "csv", summary::runs_csv(one)?)) ", "
-            (download("Markdown", &table.title, "md", main.markdown())) " or "
-            (download("LaTeX", &table.title, "tex", main.latex(&report.caption(table)))) "."
+            (download("CSV", &table.title, "csv", summary::results_csv(one, about)?)) ", "
+            (download("CSV by seed", &named("seeds"), "csv", summary::runs_csv(one, about)?)) ", "
+            (download("Markdown", &table.title, "md", format!("{}\n\n{}", markdown_text(&caption), main.markdown()))) " or "
+            (download("LaTeX", &table.title, "tex", main.latex(&caption))) "."
         }
         .setup { (setup.html()) }
         p.note {
-            "Each run is scored at the epoch that did best on val. Save as "
-            (download("CSV", &named("settings"), "csv", setup.csv()?)) "."
+            "Each run is scored at the epoch that did best on val or, with train.holdout, on that part of train. Save as "
+            (download("CSV", &named("settings"), "csv", setup.csv(about)?)) "."
         }
         details {
             summary { "More scores, and all by question type" }
             (Grid::details(table).html())
             (by_type.html())
-            p.note { "Save as " (download("CSV", &named("types"), "csv", by_type.csv()?)) "." }
+            p.note { "Save as " (download("CSV", &named("types"), "csv", by_type.csv(about)?)) "." }
         }
     })
 }
@@ -106,21 +106,22 @@ fn download(label: &str, name: &str, extension: &str, content: impl AsRef<[u8]>)
 }
 
 /// What the script fills.
-fn gallery_frame() -> Markup {
+fn gallery_frame(report: &Report) -> Markup {
     html! {
         section #gallery {
             h2 { "What the models looked at" }
             p.note {
                 "Each variant's first seed. ✓ marks the correct choice. A model's pick is green if it is right, and red "
-                "if it is wrong. The more a box is attended, the more orange it is, and the object in question is dashed. "
-                "The pictures show the correct choice's map: point at another choice, or focus it, to see its own. "
-                "Click a picture to enlarge it."
+                "if it is wrong. The more a box is attended, the more orange it is. "
+                @if report.split.names_evidence() { "The object in question is dashed. " }
+                "The pictures show the correct choice's map. Point at another choice to see its own, and click it "
+                "or press Enter to keep that. Click a picture to enlarge it."
             }
             .controls {
                 label { "A " select #a autocomplete="off" {} }
                 label { "B " select #b autocomplete="off" {} }
                 select #type aria-label="Question type" autocomplete="off" {}
-                input #search type="search" aria-label="Search" placeholder="Search words or an id" autocomplete="off";
+                input #search type="search" aria-label="Search" placeholder="Words, \"a phrase\" or an id" autocomplete="off";
             }
             #filters {}
             p.note #count aria-live="polite" {}

@@ -19,9 +19,9 @@ function shape(tag, attributes, ...children) {
 
 const overlap = (a, b) => a[0] < b[2] && b[0] < a[2] && a[1] < b[3] && b[1] < a[3];
 
-// A place for a box's number within the picture: beside the box if possible, and over no other number.
+// A place for a box's number within the picture: inside a large box and beside a small one, over no other number.
 function placeLabel([left, top, right, bottom], side, [width, height], taken, boxes) {
-  const places = [];
+  const places = Math.min(right - left, bottom - top) >= 2 * side ? [[left, top], [right - side, top]] : [];
   for (let x = left; x < Math.max(right, left + 1); x += side) places.push([x, top - side], [x, bottom]);
   for (let y = top; y < Math.max(bottom, top + 1); y += side) places.push([left - side, y], [right, y]);
   const squares = places.map(([x, y]) => {
@@ -45,11 +45,12 @@ function picture(image, question, map, isEnlarged) {
     return frame;
   });
 
-  const tags = [question.text, ...question.choices.flat()].join(" ").match(/\[[\d, ]+\]/g) ?? [];
+  const tags = [question.text, ...question.choices.flat()].flatMap((parts) => parts.filter((_, place) => place % 2));
   const tagged = new Set(tags.join(" ").match(/\d+/g)?.map(Number));
   const named = [...boxes.keys()].filter((object) => isEnlarged || tagged.has(object) || weight(object) >= ATTENDED_FROM);
   named.sort((a, b) => weight(b) - weight(a));
-  const side = Math.min(isEnlarged ? 32 : 52, size[1]);
+  // Small enough to lie within a cell of the grid.
+  const side = Math.min(isEnlarged ? 32 : 52, size[1] / 6.5);
   const taken = [];
   const labels = named.flatMap((object) => {
     const square = placeLabel(boxes[object], side, size, taken, boxes);
@@ -65,5 +66,7 @@ function picture(image, question, map, isEnlarged) {
   const parts = named.map((object) => `[${object}] ${image.names[object]}${map ? ` ${percent(weight(object))}` : ""}`);
   parts.push(map ? `whole image ${percent(map[0])}` : "no attention");
   const overlay = shape("svg", { viewBox: `0 0 ${size.join(" ")}` }, ...frames, ...labels);
-  return [element("span", "photo", photo, overlay), parts.join(" · ")];
+  const framed = element("span", "photo", photo, overlay);
+  framed.style.setProperty("--aspect", image.width / image.height);
+  return [framed, parts.join(" · ")];
 }

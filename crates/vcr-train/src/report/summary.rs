@@ -75,57 +75,68 @@ impl Summary {
 }
 
 /// One row per variant.
-pub fn results_csv(comparisons: &[Comparison]) -> Result<Vec<u8>> {
-    csv(comparisons.iter().flat_map(|table| &table.summaries).map(|summary| {
-        let mut cells = names(&summary.table, &summary.variant);
-        cells.push(("seeds".into(), summary.seeds.to_string()));
-        for (index, (key, ..)) in MEASURES.iter().enumerate() {
-            let (spread, difference) = (summary.scores.get(key), summary.differences.get(key));
-            let interval = difference.and_then(|difference| difference.interval);
-            let columns = [
-                ("", spread.map(|spread| spread.mean)),
-                ("_sd", spread.and_then(|spread| spread.sd)),
-                ("_difference", difference.map(|difference| difference.mean)),
-                ("_difference_low", interval.map(|interval| interval[0])),
-                ("_difference_high", interval.map(|interval| interval[1])),
-            ];
-            let columns = &columns[..if index < 3 { 5 } else { 2 }];
-            cells.extend(
-                columns.iter().map(|(suffix, value)| (format!("{key}{suffix}"), number(*value))),
-            );
-        }
-        cells.push(("stalled".into(), summary.stalled.to_string()));
-        for (key, ..) in &MEASURES[..3] {
-            let p = summary.differences.get(key).and_then(|difference| difference.p);
-            cells.push((format!("{key}_p"), number(p)));
-        }
-        let basis = summary
-            .differences
-            .values()
-            .next()
-            .map(|difference| serde_json::json!(difference.basis));
-        cells.push((
-            "basis".into(),
-            basis.as_ref().and_then(|basis| basis.as_str()).unwrap_or_default().into(),
-        ));
-        cells
-    }))
+pub fn results_csv(comparisons: &[Comparison], about: &str) -> Result<Vec<u8>> {
+    csv(
+        comparisons,
+        about,
+        comparisons.iter().flat_map(|table| &table.summaries).map(|summary| {
+            let mut cells = names(&summary.table, &summary.variant);
+            cells.push(("seeds".into(), summary.seeds.to_string()));
+            for (index, (key, ..)) in MEASURES.iter().enumerate() {
+                let (spread, difference) = (summary.scores.get(key), summary.differences.get(key));
+                let interval = difference.and_then(|difference| difference.interval);
+                let columns = [
+                    ("", spread.map(|spread| spread.mean)),
+                    ("_sd", spread.and_then(|spread| spread.sd)),
+                    ("_difference", difference.map(|difference| difference.mean)),
+                    ("_difference_low", interval.map(|interval| interval[0])),
+                    ("_difference_high", interval.map(|interval| interval[1])),
+                ];
+                let columns = &columns[..if index < 3 { 5 } else { 2 }];
+                cells.extend(
+                    columns
+                        .iter()
+                        .map(|(suffix, value)| (format!("{key}{suffix}"), number(*value))),
+                );
+            }
+            cells.push(("stalled".into(), summary.stalled.to_string()));
+            for (key, ..) in &MEASURES[..3] {
+                let p = summary.differences.get(key).and_then(|difference| difference.p);
+                cells.push((format!("{key}_p"), number(p)));
+            }
+            let basis = summary
+                .differences
+                .values()
+                .next()
+                .map(|difference| serde_json::json!(difference.basis));
+            cells.push((
+                "basis".into(),
+                basis.as_ref().and_then(|basis| basis.as_str()).unwrap_or_default().into(),
+            ));
+            cells
+        }),
+    )
 }
 
 /// One row per variant and seed.
-pub fn runs_csv(comparisons: &[Comparison]) -> Result<Vec<u8>> {
+pub fn runs_csv(comparisons: &[Comparison], about: &str) -> Result<Vec<u8>> {
     let variants =
         comparisons.iter().flat_map(|table| table.rows.iter().map(move |row| (&table.title, row)));
-    csv(variants.flat_map(|(table, (variant, trials))| {
-        trials.runs.iter().map(|run| {
-            let mut cells = names(table, variant);
-            cells.push(("seed".into(), run.seed.to_string()));
-            cells.extend(MEASURES.map(|(key, _, read)| (key.into(), number(read(run)))));
-            let folders = Vec::from_iter(run.folders.iter().map(|folder| folder.to_string_lossy()));
-            cells.push(("folder".into(), spreadsheet_text(&folders.join(" "))));
-            cells
-        })
-    }))
+    csv(
+        comparisons,
+        about,
+        variants.flat_map(|(table, (variant, trials))| {
+            trials.runs.iter().map(|run| {
+                let mut cells = names(table, variant);
+                cells.push(("seed".into(), run.seed.to_string()));
+                cells.extend(MEASURES.map(|(key, _, read)| (key.into(), number(read(run)))));
+                let folders =
+                    Vec::from_iter(run.folders.iter().map(|folder| super::shown_path(folder)));
+                cells.push(("folder".into(), spreadsheet_text(&folders.join(" "))));
+                cells
+            })
+        }),
+    )
 }
 
 fn names(table: &str, variant: &str) -> Vec<(String, String)> {
@@ -136,10 +147,22 @@ fn number(value: Option<f64>) -> String {
     value.map_or_else(String::new, |value| format!("{value:.6}"))
 }
 
-/// Each row names its columns.
-fn csv(rows: impl Iterator<Item = Vec<(String, String)>>) -> Result<Vec<u8>> {
+/// Each row names its columns. Those of a score that no table has are left out.
+fn csv(
+    comparisons: &[Comparison],
+    about: &str,
+    rows: impl Iterator<Item = Vec<(String, String)>>,
+) -> Result<Vec<u8>> {
+    let is_absent = |column: &str| {
+        let keys = MEASURES.iter().map(|measure| measure.0).filter(|key| column.starts_with(key));
+        let mut summaries = comparisons.iter().flat_map(|table| &table.summaries);
+        keys.max_by_key(|key| key.len())
+            .is_some_and(|key| !summaries.any(|row| row.scores.contains_key(key)))
+    };
     let mut writer = csv::Writer::from_writer(Vec::new());
-    for (index, cells) in rows.enumerate() {
+    for (index, mut cells) in rows.enumerate() {
+        cells.retain(|cell| !is_absent(&cell.0));
+        cells.push(("scored_on".into(), spreadsheet_text(about)));
         if index == 0 {
             writer.write_record(cells.iter().map(|cell| &cell.0))?;
         }

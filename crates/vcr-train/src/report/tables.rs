@@ -11,7 +11,7 @@ use super::wording::points;
 use super::{Comparison, Trials};
 use crate::Settings;
 use crate::scores::ACCURACIES;
-use crate::settings::{FIT, plain};
+use crate::settings::{FIT, plain, without_folders};
 use crate::statistics::{Basis, Difference, Spread};
 
 /// Cells of plain text. The first row is the header, and the first column holds names.
@@ -111,10 +111,15 @@ impl Grid {
         Self([[corner].into_iter().chain(headings).collect()].into_iter().chain(rows).collect())
     }
 
-    pub fn csv(&self) -> Result<Vec<u8>> {
+    /// `about` fills a last column.
+    pub fn csv(&self, about: &str) -> Result<Vec<u8>> {
         let mut writer = csv::Writer::from_writer(Vec::new());
-        for row in &self.0 {
-            writer.write_record(row.iter().map(|cell| vcr_data::files::spreadsheet_text(cell)))?;
+        for (row, last) in
+            self.0.iter().zip(["scored_on"].into_iter().chain(std::iter::repeat(about)))
+        {
+            writer.write_record(
+                row.iter().map(String::as_str).chain([last]).map(vcr_data::files::spreadsheet_text),
+            )?;
         }
         Ok(writer.into_inner()?)
     }
@@ -138,14 +143,14 @@ impl Grid {
         [line(&self.0[0]), rule].into_iter().chain(self.0[1..].iter().map(line)).collect()
     }
 
-    /// Needs `booktabs`.
+    /// It shrinks if it is wider than the page.
     pub fn latex(&self, caption: &str) -> String {
         let line = |row: &Vec<String>| {
             let cells: Vec<_> = row.iter().map(|cell| latex_text(cell)).collect();
             format!("{} \\\\\n", cells.join(" & "))
         };
         format!(
-            "\\begin{{table*}}\n\\centering\\small\n\\caption{{{}}}\n\\begin{{tabular}}{{l{}}}\n\\toprule\n{}\\midrule\n{}\\bottomrule\n\\end{{tabular}}\n\\end{{table*}}\n",
+            "% Needs \\usepackage{{booktabs,graphicx}}.\n\\begin{{table*}}\n\\centering\\small\\setlength{{\\tabcolsep}}{{3pt}}\n\\caption{{{}}}\n\\resizebox{{\\ifdim\\width>\\linewidth\\linewidth\\else\\width\\fi}}{{!}}{{%\n\\begin{{tabular}}{{l{}}}\n\\toprule\n{}\\midrule\n{}\\bottomrule\n\\end{{tabular}}}}\n\\end{{table*}}\n",
             latex_text(caption),
             "r".repeat(self.0[0].len() - 1),
             line(&self.0[0]),
@@ -203,7 +208,7 @@ fn changed_settings(folds: &[Settings]) -> Result<String> {
     let changes: BTreeSet<_> = values
         .iter()
         .filter(|(key, _)| key != FIT)
-        .map(|(key, value)| printable(&format!("{key} = {}", plain(value))))
+        .map(|(key, value)| printable(&format!("{key} = {}", without_folders(&plain(value)))))
         .collect();
     Ok(if changes.is_empty() { "none".into() } else { Vec::from_iter(changes).join(", ") })
 }

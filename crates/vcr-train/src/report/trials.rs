@@ -10,7 +10,7 @@ use vcr_data::Split;
 use super::summary::Summary;
 use crate::evaluation::question_types;
 use crate::statistics::{Clusters, Outcomes};
-use crate::{Evaluation, Judged, Run, Scores, Settings};
+use crate::{Evaluation, Run, ScoredQuestion, Scores, Settings};
 
 /// One table.
 pub struct Comparison {
@@ -51,7 +51,7 @@ pub struct Trials {
     pub settings: Vec<Settings>,
     pub runs: Vec<Trial>,
     /// One run's questions, for the gallery. Every run's would take gigabytes.
-    pub shown: Vec<Judged>,
+    pub shown: Vec<ScoredQuestion>,
 }
 
 /// One seed: a run, or one for each fold.
@@ -60,8 +60,8 @@ pub struct Trial {
     pub seed: u64,
     pub scores: Scores,
     pub by_type: BTreeMap<String, Scores>,
-    /// For each question, whether Q→A, QA→R and Q→AR count it.
-    pub hits: Vec<[bool; 3]>,
+    /// For each question, how much Q→A, QA→R and Q→AR count it.
+    pub hits: Vec<[f64; 3]>,
     /// For each question, the agreement and its control.
     pub agreements: Vec<[f64; 2]>,
     /// Each epoch with its Q→AR on val, or Q→A where there are no rationales.
@@ -89,7 +89,7 @@ impl Trial {
                 .by(|question| types[&*question.annot_id].clone())
                 .into_iter()
                 .collect(),
-            hits: questions().map(Judged::outcomes).collect(),
+            hits: questions().map(ScoredQuestion::outcomes).collect(),
             agreements: questions()
                 .filter_map(|q| Some([q.agreement()?, q.agreement_wrong()?]))
                 .collect(),
@@ -114,7 +114,7 @@ impl Trials {
     }
 
     /// The gallery shows the first `questions` that any trial brings.
-    pub fn add(&mut self, trial: Trial, questions: Vec<Judged>) {
+    pub fn add(&mut self, trial: Trial, questions: Vec<ScoredQuestion>) {
         self.runs.push(trial);
         if self.shown.is_empty() {
             self.shown = questions;
@@ -122,7 +122,7 @@ impl Trials {
     }
 
     pub fn outcomes(&self, task: usize) -> Outcomes {
-        let hits = |run: &Trial| run.hits.iter().map(|hits| f64::from(hits[task])).collect();
+        let hits = |run: &Trial| run.hits.iter().map(|hits| hits[task]).collect();
         self.runs.iter().map(|run| (run.seed, hits(run))).collect()
     }
 

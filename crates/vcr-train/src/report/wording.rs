@@ -2,37 +2,47 @@
 
 use crate::statistics::{Basis, Difference};
 
-/// The terms of the tables, each with its meaning.
-pub const GLOSSARY: [(&str, &str); 11] = [
-    ("Q→A", "How often the model picks the right answer to the question."),
-    ("QA→R", "How often it picks the right rationale, given the question and its right answer."),
-    ("Q→AR", "How often both picks are right."),
-    ("±", "The standard deviation over seeds. Scores are percentages, as means over seeds."),
+/// The terms of the tables, each after the key of the score that brings it, and with its meaning.
+pub const GLOSSARY: [(&str, &str, &str); 11] = [
+    ("q_a", "Q→A", "How often the model picks the right answer to the question."),
     (
+        "qa_r",
+        "QA→R",
+        "How often it picks the right rationale, given the question and its right answer.",
+    ),
+    ("q_ar", "Q→AR", "How often both picks are right."),
+    ("q_a", "±", "The standard deviation over seeds. Scores are percentages, as means over seeds."),
+    (
+        "q_a",
         "Δ",
         "The difference from the baseline in points, with its 95 % interval. The baseline is the first row, unless the study names another. ↑ and ↓ mark an interval that excludes 0. † marks one from a single seed, which allows for the choice of images and leaves out the spread between seeds.",
     ),
     (
         "agreement",
-        "How much the correct answer and the correct rationale attend to the same objects: the product of their attention maps.",
+        "agreement",
+        "How much the correct answer and the correct rationale attend to the same objects: the product of their attention maps, in percent.",
     ),
     (
+        "agreement_wrong",
         "with wrong choices",
         "The control for agreement: the same between a correct choice and the other task's wrong ones. If it is as high, the maps agree whichever choice they belong to.",
     ),
     (
+        "agreement_other",
         "with another question",
         "The same between the answer to one question and the rationale of another about that image. If it is as high, the maps agree whatever is asked.",
     ),
     (
+        "evidence",
         "evidence, wrong object",
         "Where the data names the object in question: how often the correct answer attends to it most, and how often both tasks attend most to the same other place.",
     ),
     (
         "faithfulness",
+        "faithfulness",
         "How many more points of Q→A are lost by hiding the most attended object than by hiding a random one.",
     ),
-    ("stalled", "The runs that end more than 20 points below the best run of their table."),
+    ("q_a", "stalled", "The runs that end more than 20 points below the best run of their table."),
 ];
 
 pub fn points(share: f64) -> String {

@@ -26,8 +26,10 @@ pub struct Identity {
 impl Identity {
     pub fn of(run: &Run, frozen: Option<String>) -> Result<Self> {
         let read = || anyhow::Ok(serde_json::from_slice(&std::fs::read(run.tokenizer())?)?);
-        let mut json: serde_json::Value =
-            read().with_context(|| run.tokenizer().display().to_string())?;
+        let mut json = serde_json::Value::Null;
+        if run.has_tokenizer() {
+            json = read().with_context(|| run.tokenizer().display().to_string())?;
+        }
         json.sort_all_objects();
         let digest = |json: &serde_json::Value| Fingerprint::default().add(json.to_string()).hex();
         Ok(Self {
@@ -65,7 +67,7 @@ impl Identity {
         let has_same_rules =
             self.whole_tokenizer.is_none() || self.whole_tokenizer == now.whole_tokenizer;
         ensure!(
-            self.tokenizer == now.tokenizer && has_same_rules,
+            !run.has_tokenizer() || (self.tokenizer == now.tokenizer && has_same_rules),
             "{} is not the one that the run was trained with; restore it from a copy",
             run.tokenizer().display()
         );

@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
+use vcr_data::BoxOrigin;
 use vcr_data::batch::InputShape;
 
-use crate::inputs::Sources;
+use crate::inputs::{Artifacts, DataDigest};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Inputs {
@@ -14,14 +15,26 @@ pub struct Inputs {
     pub features: PathBuf,
     pub train_fingerprint: String,
     pub val_fingerprint: String,
+    /// Of both splits: see [`DataDigest::details`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub details: Option<[String; 2]>,
+    /// `None` where an older format has not said, and its dataset is gone.
+    #[serde(default)]
+    pub boxes: Option<BoxOrigin>,
+    /// Whether the text that it was trained on tags any object.
+    #[serde(default)]
+    pub has_tags: bool,
+    /// Whether the data was generated scenes.
+    #[serde(default)]
+    pub is_generated: bool,
     #[serde(flatten)]
-    pub sources: Sources,
+    pub sources: Artifacts,
     pub shape: InputShape,
     /// Whether code outside our crates took the place of `[model]`.
     pub custom_backbone: bool,
     /// Whether it took the place of `align.similarity`.
     pub custom_similarity: bool,
-    /// Whether the data had no rationales, so that only Q→A was trained.
+    /// Whether the data had no rationales of its own, so that only Q→A was trained.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub answers_only: bool,
 }
@@ -43,15 +56,31 @@ impl Inputs {
         Ok(serde_json::to_string_pretty(self)?)
     }
 
-    /// Refuses other fingerprints of the train and the val split.
-    pub fn check_data(&self, [train, val]: &[String; 2]) -> Result<()> {
-        check_same("train split", self.train_fingerprint == *train)?;
-        check_same("val split", self.val_fingerprint == *val)
+    fn digests(&self) -> [DataDigest; 2] {
+        [0, 1].map(|split| DataDigest {
+            fingerprint: [&self.train_fingerprint, &self.val_fingerprint][split].clone(),
+            details: self.details.as_ref().map(|details| details[split].clone()),
+        })
+    }
+
+    /// Refuses other digests of the train and the val split.
+    pub fn check_data(&self, found: &[DataDigest; 2]) -> Result<()> {
+        for ((name, own), found) in
+            ["train split", "val split"].iter().zip(self.digests()).zip(found)
+        {
+            let details = own.details.as_ref().zip(found.details.as_ref());
+            check_same(
+                name,
+                own.fingerprint == found.fingerprint
+                    && details.is_none_or(|(own, found)| own == found),
+            )?;
+        }
+        Ok(())
     }
 
     /// Refuses `other` unless it would train the same thing, wherever its files are.
     pub fn check_same(&self, other: &Self) -> Result<()> {
-        self.check_data(&[other.train_fingerprint.clone(), other.val_fingerprint.clone()])?;
+        self.check_data(&other.digests())?;
         check_same("backbone", self.custom_backbone == other.custom_backbone)?;
         check_same("similarity", self.custom_similarity == other.custom_similarity)?;
         self.sources.check_same(&other.sources)

@@ -5,9 +5,34 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
-use vcr_data::Vocabulary;
+use vcr_data::{BoxOrigin, DefaultBoxes, Split, Vocabulary};
 
-use super::Run;
+use super::{Inputs, Run};
+use crate::Settings;
+use crate::settings::ObjectSettings;
+
+/// Versions 1 and 2 have not recorded what kind of data they saw. Their dataset shows it, and where
+/// that is gone, a run without rationales has most likely seen a plain one without objects.
+pub fn inputs(mut inputs: Inputs, settings: &Settings) -> Inputs {
+    if inputs.details.is_some() || inputs.boxes.is_some() {
+        return inputs;
+    }
+    let has_data = inputs.data.is_dir();
+    inputs.has_tags = !inputs.answers_only;
+    if has_data && !Split::is_plain_file(&inputs.data, "val") {
+        inputs.boxes = Some(BoxOrigin::Annotated);
+        inputs.is_generated = Split::is_generated(&inputs.data, "val");
+    } else if has_data
+        && let Ok((val, _)) = Split::read_leniently_with(&inputs.data, "val", &DefaultBoxes::Grid)
+    {
+        (inputs.boxes, inputs.has_tags) = (Some(val.box_origin()), val.has_tags());
+    } else {
+        inputs.boxes = inputs.answers_only.then_some(BoxOrigin::Grid);
+        inputs.is_generated =
+            !inputs.answers_only && settings.objects.encoder == ObjectSettings::PIXELS;
+    }
+    inputs
+}
 
 /// The JSON in a checkpoint's header. Version 1 names the best weights' epoch, and not their step.
 pub fn checkpoint_note(mut note: Value) -> Value {

@@ -16,10 +16,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use burn::prelude::{Backend, Module};
-use vcr_data::Vocabulary;
 use vcr_data::files::write_atomically;
+use vcr_data::{BoxOrigin, DefaultBoxes, Split, Vocabulary};
 
-use crate::inputs::{CheckedSplit, Skip, find_files};
+use crate::inputs::detection::boxes_like;
+use crate::inputs::{CheckedSplit, Skip, find_files, refuse_overlap};
+use crate::settings::TextInput;
 use crate::{Scores, Settings};
 pub(crate) use checkpoint::{Checkpoint, Tensors};
 pub(crate) use identity::{Identity, check_resumable};
@@ -29,7 +31,7 @@ pub(crate) use loss_scale::LossScale;
 pub(crate) use metrics::{Metrics, Terms};
 pub(crate) use networks::Networks;
 pub(crate) use state::{Hyperparameters, Saved, State, StepOutcome};
-pub(crate) use tensorboard::Curves;
+pub(crate) use tensorboard::TensorBoardWriter;
 
 pub(crate) const CONFIG: &str = "config.toml";
 pub(crate) const INPUTS: &str = "inputs.json";
@@ -61,8 +63,17 @@ pub struct Source {
 }
 
 impl Source {
-    pub(crate) fn read_labelled(&self, skip: Skip) -> Result<CheckedSplit> {
-        CheckedSplit::read_labelled(self.data()?, &self.split, &self.features, skip)
+    pub(crate) fn read_labelled(&self, skip: Skip, boxes: &DefaultBoxes) -> Result<CheckedSplit> {
+        CheckedSplit::read_labelled(self.data()?, &self.split, &self.features, skip, boxes)
+    }
+
+    /// Boxes of this `origin` for the split's records that list no objects.
+    pub(crate) fn boxes<B: Backend>(
+        &self,
+        origin: Option<&BoxOrigin>,
+        device: &B::Device,
+    ) -> Result<DefaultBoxes> {
+        boxes_like::<B>(origin, self.data()?, &[&self.split], &self.features, device)
     }
 
     pub(crate) fn data(&self) -> Result<&Path> {
@@ -94,7 +105,7 @@ pub(crate) fn locate(name: &Path) -> Result<PathBuf> {
         })
     });
     let Some(name) = on_hub else { return Ok(name.into()) };
-    find_files(name, &[CONFIG, INPUTS, METRICS, TOKENIZER, BEST])
+    find_files(name, &[CONFIG, INPUTS, METRICS, BEST], &[TOKENIZER])
         .with_context(|| format!("{name} is not a run folder, nor an exported run on the hub"))
 }
 
@@ -117,6 +128,7 @@ impl Run {
             settings.validate()
         };
         checked.with_context(|| config.display().to_string())?;
+        let inputs = migrate::inputs(inputs, &settings);
         Ok(Self { folder, settings, inputs })
     }
 
@@ -135,10 +147,34 @@ impl Run {
         {
             write_atomically(&run.folder.join(name), |file| file.write_all(text.as_bytes()))?;
         }
-        if !run.latest().exists() {
+        if !run.latest().exists() && run.has_tokenizer() {
             vocabulary.write(&run.tokenizer())?;
         }
         Ok(run)
+    }
+
+    /// Refuses to score it on `split` if it was trained on any of those questions.
+    pub(crate) fn check_has_not_seen(&self, checked: &CheckedSplit) -> Result<()> {
+        let (split, Inputs { data, train_fingerprint, .. }) = (&checked.split, &self.inputs);
+        // Whoever names the training split means it.
+        if split.name() == "train" || self.settings.train.epochs == 0 {
+            return Ok(());
+        }
+        let trained_on = || {
+            format!("{} was trained on questions that it is to be scored on", self.folder.display())
+        };
+        ensure!(
+            checked.fingerprint() != *train_fingerprint,
+            "{}: all of {}; name another dataset or split",
+            trained_on(),
+            split.path().display()
+        );
+        match Split::read_leniently_with(data, "train", &DefaultBoxes::Grid) {
+            Ok((train, _)) if data.is_dir() => {
+                refuse_overlap(split, &train).with_context(trained_on)
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Where the run is.
@@ -215,6 +251,19 @@ impl Run {
 
     pub(crate) fn record(&self, metrics: &Metrics) -> Result<()> {
         metrics.append_to(&self.folder.join(METRICS))
+    }
+
+    /// A language model reads with its own, which is among its frozen files.
+    pub(crate) fn has_tokenizer(&self) -> bool {
+        self.settings.text.input != TextInput::Chat
+    }
+
+    pub(crate) fn vocabulary(&self) -> Result<Vocabulary> {
+        Ok(if self.has_tokenizer() {
+            Vocabulary::read(&self.tokenizer())?
+        } else {
+            Vocabulary::default()
+        })
     }
 
     pub(crate) fn tokenizer(&self) -> PathBuf {

@@ -1,39 +1,31 @@
 //! The run's curves, as TensorBoard reads them: `Event` messages, framed as TFRecords.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use prost::Message;
-use vcr_data::files::write_atomically;
 
 use super::{Hyperparameters, State, StepOutcome, Terms};
 use crate::Scores;
 
 const PREFIX: &str = "events.out.tfevents.";
-/// With it, a reader that is running forgets every step from this event's on.
+/// With it, a reader forgets every step from this event's on.
 const SESSION_START: i32 = 1;
 
-/// Appends to the run's one event file. Nothing changes on disk before the first event.
-pub struct Curves {
+/// Appends to an event file of its own. Nothing changes on disk before the first event.
+pub struct TensorBoardWriter {
     folder: PathBuf,
     /// Where the checkpoint stands. Any later event is of work that was lost.
     saved_step: i64,
-    is_validated: bool,
     file: Option<File>,
     has_failed: bool,
 }
 
-impl Curves {
+impl TensorBoardWriter {
     pub fn new(folder: &Path, saved: &State) -> Self {
-        Self {
-            folder: folder.into(),
-            saved_step: saved.step as i64,
-            is_validated: saved.is_validated(),
-            file: None,
-            has_failed: false,
-        }
+        Self { folder: folder.into(), saved_step: saved.step as i64, file: None, has_failed: false }
     }
 
     pub fn add_step(&mut self, step: usize, used: Hyperparameters, outcome: StepOutcome) {
@@ -81,60 +73,20 @@ impl Curves {
         Ok(self.file.insert(file).write_all(&event.to_record())?)
     }
 
-    /// Copies the saved steps to a new file. A running TensorBoard would not notice a shorter one.
+    /// Earlier files stay, since a running TensorBoard stops for good if the one that it reads is gone.
     fn start_file(&self) -> anyhow::Result<File> {
-        let earlier = event_files(&self.folder)?;
-        let bytes = earlier.last().map(std::fs::read).transpose()?.unwrap_or_default();
-        let header = [
-            Event { file_version: Some("brain.Event:2".into()), ..Event::now() },
-            Event { session_log: Some(SessionLog { status: SESSION_START }), ..Event::now() },
-        ];
         let now = since_1970();
         let name = format!("{PREFIX}{}.{:09}", now.as_secs(), now.subsec_nanos());
-        let path = self.folder.join(name);
-        write_atomically(&path, |file| {
-            let kept = read_events(&bytes).filter(|event| self.is_saved(event));
-            header.into_iter().chain(kept).try_for_each(|event| file.write_all(&event.to_record()))
-        })?;
-        earlier.iter().try_for_each(std::fs::remove_file)?;
-        Ok(File::options().append(true).open(path)?)
+        let mut file = File::create_new(self.folder.join(name))?;
+        let session_log = Some(SessionLog { status: SESSION_START });
+        file.write_all(
+            &Event { file_version: Some("brain.Event:2".into()), ..Event::now() }.to_record(),
+        )?;
+        file.write_all(
+            &Event { step: self.saved_step + 1, session_log, ..Event::now() }.to_record(),
+        )?;
+        Ok(file)
     }
-
-    fn is_saved(&self, event: &Event) -> bool {
-        let Some(summary) = &event.summary else { return false };
-        let is_validation = summary.values.iter().any(|value| value.tag.starts_with("val/"));
-        if is_validation && !self.is_validated {
-            (1..self.saved_step).contains(&event.step)
-        } else {
-            (1..=self.saved_step).contains(&event.step)
-        }
-    }
-}
-
-/// The oldest comes first.
-fn event_files(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    let mut files = Vec::new();
-    for entry in folder.read_dir()? {
-        let entry = entry?;
-        // Other writers put their host's name after the time.
-        let name = entry.file_name();
-        let time = name.to_str().and_then(|name| name.strip_prefix(PREFIX));
-        if time.is_some_and(|time| time.parse::<f64>().is_ok()) {
-            files.push(entry.path());
-        }
-    }
-    files.sort();
-    Ok(files)
-}
-
-/// Stops at the first record that is cut off or damaged.
-fn read_events(mut bytes: &[u8]) -> impl Iterator<Item = Event> {
-    std::iter::from_fn(move || {
-        let length = usize::try_from(u64::from_le_bytes(*bytes.first_chunk()?)).ok()?;
-        let (message, rest) = bytes.get(12..)?.split_at_checked(length)?;
-        bytes = rest.strip_prefix(&checksum(message))?;
-        Event::decode(message).ok()
-    })
 }
 
 /// TFRecord's masked CRC-32C.
@@ -198,9 +150,19 @@ impl Event {
 mod tests {
     use super::*;
 
-    fn take_steps(folder: &Path, saved_step: i64, is_validated: bool, last: usize) -> Curves {
+    /// Stops at the first record that is cut off or damaged.
+    fn read_events(mut bytes: &[u8]) -> impl Iterator<Item = Event> {
+        std::iter::from_fn(move || {
+            let length = usize::try_from(u64::from_le_bytes(*bytes.first_chunk()?)).ok()?;
+            let (message, rest) = bytes.get(12..)?.split_at_checked(length)?;
+            bytes = rest.strip_prefix(&checksum(message))?;
+            Event::decode(message).ok()
+        })
+    }
+
+    fn take_steps(folder: &Path, saved_step: i64, last: usize) -> TensorBoardWriter {
         let mut curves =
-            Curves { saved_step, is_validated, ..Curves::new(folder, &State::default()) };
+            TensorBoardWriter { saved_step, ..TensorBoardWriter::new(folder, &State::default()) };
         let outcome =
             StepOutcome { terms: Default::default(), gradient_norm: 1.0, loss_scale: None };
         for step in saved_step as usize + 1..=last {
@@ -209,29 +171,23 @@ mod tests {
         curves
     }
 
-    fn steps_of(folder: &Path, tag: &str) -> Vec<i64> {
-        let [file] = &event_files(folder).unwrap()[..] else { panic!("one file is expected") };
-        let has_tag = |summary: &Summary| summary.values.iter().any(|value| value.tag == tag);
-        let bytes = std::fs::read(file).unwrap();
-        let events = read_events(&bytes).filter(|e| e.summary.as_ref().is_some_and(has_tag));
-        events.map(|event| event.step).collect()
-    }
-
     #[test]
-    fn a_resumed_run_has_each_step_and_each_validation_once() {
+    fn a_resumed_run_keeps_its_files_and_a_reader_sees_each_step_once() {
         let folder = tempfile::tempdir().unwrap();
-        let (folder, val) = (folder.path(), Scores::default());
-        let foreign = folder.join(format!("{PREFIX}1.host"));
-        std::fs::write(&foreign, "").unwrap();
-        take_steps(folder, 0, false, 3).add_validation(3, &val);
-        // The checkpoint of step 3 is from before that validation.
-        take_steps(folder, 3, false, 3).add_validation(3, &val);
-        let cut_off = take_steps(folder, 3, true, 6).file.unwrap();
-        cut_off.set_len(cut_off.metadata().unwrap().len() - 5).unwrap();
-        take_steps(folder, 4, false, 6).add_validation(6, &val);
-        assert_eq!(steps_of(folder, "train/loss"), [1, 2, 3, 4, 5, 6]);
-        assert_eq!(steps_of(folder, "val/q_a"), [3, 6]);
-        assert!(foreign.exists());
+        for (saved_step, last) in [(0, 5), (3, 6), (6, 7)] {
+            take_steps(folder.path(), saved_step, last);
+        }
+        let mut files =
+            Vec::from_iter(folder.path().read_dir().unwrap().map(|entry| entry.unwrap().path()));
+        files.sort();
+        let mut steps = Vec::new();
+        for file in &files {
+            for event in read_events(&std::fs::read(file).unwrap()) {
+                steps.retain(|&step| event.session_log.is_none() || step < event.step);
+                steps.extend(event.summary.map(|_| event.step));
+            }
+        }
+        assert_eq!((files.len(), steps), (3, Vec::from_iter(1..=7)));
     }
 
     #[test]

@@ -110,6 +110,8 @@ section! {
         checkpoint_minutes: f64 = 20.0,
         /// Leaves out the questions whose record or image is wrong, and counts them.
         skip_invalid: bool = false,
+        /// Chooses the checkpoint on this share of the training split, held out by clip, and not on val.
+        holdout: f64 = 0.0,
     }
 }
 

@@ -27,6 +27,7 @@ impl Settings {
         let (mut needs, open) = (self.model.needs(), Needs::default());
         (needs.reads_word_features, needs.has_maps, needs.has_shifts) = (true, true, true);
         (needs.is_zero_shot, needs.max_pieces) = (false, open.max_pieces);
+        needs.has_batch_norm = false;
         needs
     }
 
@@ -59,6 +60,7 @@ impl Settings {
             ("align.margin", from_zero(align.margin)),
             ("align.alpha", positive(align.alpha)),
             ("train.batch", count(train.batch)),
+            ("train.holdout", fraction(train.holdout)),
             ("train.loss_scale", positive(train.loss_scale)),
             ("train.checkpoint_minutes", from_zero(train.checkpoint_minutes)),
             ("adversarial.steps", (adversarial.steps <= 100, "must be from 0 to 100")),
@@ -76,6 +78,16 @@ impl Settings {
             ensure!(holds, "setting `{key}` {rule}");
         }
         Ok(())
+    }
+
+    /// The split that is trained on, and the one that chooses the checkpoint. Weights that are only
+    /// scored need no training split.
+    pub(crate) fn splits(&self) -> [&'static str; 2] {
+        match (self.train.holdout > 0.0, self.train.epochs) {
+            (true, _) => ["train"; 2],
+            (false, 0) => ["val"; 2],
+            (false, _) => ["train", "val"],
+        }
     }
 
     /// Whether the weights can come from a BERT, or from an original implementation's checkpoint.

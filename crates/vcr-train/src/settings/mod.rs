@@ -32,7 +32,7 @@ pub(crate) use keys::{Binds, binds};
 pub use learning::*;
 pub use presets::preset_names;
 pub(crate) use presets::preset_summaries;
-pub(crate) use resolve::{FIT, leaves, plain, read_toml, whole_if_possible};
+pub(crate) use resolve::{FIT, leaves, plain, read_toml, whole_if_possible, without_folders};
 use serde::{Deserialize, Serialize};
 use vcr_models::ModelConfig;
 

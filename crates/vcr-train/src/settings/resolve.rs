@@ -195,6 +195,16 @@ fn is_same_model(name: &str, other: &str) -> bool {
     own == other
 }
 
+/// For what is shared: a local file keeps only its last name.
+pub(crate) fn without_folders(name: &str) -> String {
+    let path = Path::new(name);
+    if path.is_absolute() {
+        format!("./{}", path.file_name().unwrap_or_default().display())
+    } else {
+        name.into()
+    }
+}
+
 /// pandas and spreadsheets write 3 as 3.0.
 pub(crate) fn whole_if_possible(value: Value) -> Value {
     match value {

@@ -6,7 +6,7 @@ use statrs::statistics::Statistics;
 use super::{Clusters, student};
 
 /// Wilson's interval, for as many independent questions as would give the same variance. Unlike
-/// the t interval, it holds near 0 and 1. `hits` are 0 or 1, and a single cluster gives none.
+/// the t interval, it holds near 0 and 1. `hits` are from 0 to 1, and a single cluster gives none.
 pub fn share_interval(hits: &[f64], clusters: &Clusters) -> Option<[f64; 2]> {
     let (share, count) = (hits.mean(), clusters.count() as f64);
     let quantile = student(count - 1.0)?.inverse_cdf(0.975);

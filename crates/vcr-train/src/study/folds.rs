@@ -7,10 +7,11 @@ use anyhow::{Context, Result, ensure};
 use burn::prelude::Backend;
 use serde_json::Value;
 use vcr_data::files::{Fingerprint, write_atomically};
-use vcr_data::{Detections, Record, SPLITS};
+use vcr_data::{DefaultBoxes, Detections, Record, SPLITS, Split};
 
 use super::Study;
 use super::plan::Plan;
+use super::record::subfolders;
 use crate::Settings;
 use crate::inputs::{CheckedSplit, Skip, prepare_subsets};
 
@@ -25,8 +26,7 @@ pub enum Group {
 
 impl Group {
     pub(super) fn of(self, record: &Record) -> &str {
-        let clip = record.img_fn.rsplit_once('@').filter(|_| self == Self::Clip);
-        clip.map_or(&record.img_fn, |(clip, _)| clip)
+        if self == Self::Clip { record.clip() } else { &record.img_fn }
     }
 
     pub(super) fn name(self) -> &'static str {
@@ -36,14 +36,14 @@ impl Group {
 
 /// The datasets of a cross-validation. Each fold is tested once; the next is val, and the others are
 /// trained on.
-pub struct Dealt {
+pub struct Folds {
     /// Its val split has every question, fold by fold.
     pub pool: PathBuf,
     /// Each holds the dataset `data`.
     pub folds: Vec<PathBuf>,
 }
 
-impl Dealt {
+impl Folds {
     pub fn write(study: &Study, plan: &Plan, count: usize) -> Result<Self> {
         let group = study.group;
         ensure!(
@@ -55,8 +55,14 @@ impl Dealt {
         );
         let read = |name| {
             anyhow::Ok(
-                CheckedSplit::read_labelled(study.data(), name, &study.features, plan.skip())?
-                    .split,
+                CheckedSplit::read_labelled(
+                    study.data(),
+                    name,
+                    &study.features,
+                    plan.skip(),
+                    &DefaultBoxes::Folder,
+                )?
+                .split,
             )
         };
         let splits = [read("train")?, read("val")?];
@@ -84,9 +90,6 @@ impl Dealt {
                 lines[fold_of[group.of(record)]] += &format!("{}\n", Value::from(fields));
             })?;
         }
-        let digest = Fingerprint::default().add(lines.concat()).hex();
-        let root = study.out.join(format!("{count}-folds-by-{}-{}", group.name(), &digest[..8]));
-
         let mut shared = BTreeSet::from([Path::new("vcr1images")]);
         let detections = Detections::file(Path::new(""));
         if splits[0].is_plain() {
@@ -103,6 +106,18 @@ impl Dealt {
             }
             shared.iter().try_for_each(|name| link(&study.data().join(name), &folder.join(name)))
         };
+        // Fields that no model reads may have changed since the folds were written.
+        let mut dealt = Vec::from_iter(records());
+        dealt.sort_by_key(|record| fold_of[group.of(record)]);
+        let prefix = format!("{count}-folds-by-{}-", group.name());
+        let is_named = |root: &PathBuf| {
+            root.file_name().is_some_and(|name| name.to_string_lossy().starts_with(&prefix))
+        };
+        let root = subfolders(&study.out)
+            .filter(is_named)
+            .find(|root| write(&root.join("all"), &[]).is_ok() && holds(&root.join("all"), &dealt));
+        let digest = Fingerprint::default().add(lines.concat()).hex();
+        let root = root.unwrap_or(study.out.join(format!("{prefix}{}", &digest[..8])));
         let dealt = Self {
             pool: root.join("all"),
             folds: (0..count).map(|fold| root.join(format!("fold-{fold}"))).collect(),
@@ -131,8 +146,9 @@ impl Dealt {
         features: &Path,
         device: &B::Device,
     ) -> Result<()> {
-        let read =
-            |data: &Path, name| CheckedSplit::read_labelled(data, name, features, Skip::None);
+        let read = |data: &Path, name| {
+            CheckedSplit::read_labelled(data, name, features, Skip::None, &DefaultBoxes::Folder)
+        };
         let subsets =
             self.folds.iter().flat_map(|fold| SPLITS.map(|name| read(&fold.join("data"), name)));
         let (pool, subsets) = (read(&self.pool, "val")?, subsets.collect::<Result<Vec<_>>>()?);
@@ -148,6 +164,18 @@ impl Dealt {
         }
         Ok(())
     }
+}
+
+/// Whether the dataset `pool` has just these questions.
+fn holds(pool: &Path, records: &[&Record]) -> bool {
+    let is_same = |(stored, own): (&Record, &&Record)| {
+        let mut renamed = stored.clone();
+        (renamed.line, renamed.annot_id) = (own.line, own.annot_id.clone());
+        stored.annot_id.ends_with(&own.annot_id) && renamed == **own
+    };
+    Split::read(pool, "val").is_ok_and(|pool| {
+        pool.records().len() == records.len() && pool.records().iter().zip(records).all(is_same)
+    })
 }
 
 /// Each group's fold. The largest groups go first, each to the fold that is smallest so far.

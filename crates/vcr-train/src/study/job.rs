@@ -7,31 +7,36 @@ use burn::tensor::backend::AutodiffBackend;
 use vcr_data::files::write_atomically;
 
 use super::plan::{Config, Plan};
-use super::site::Site;
-use crate::inputs::{CheckedSplit, Sources, data_fingerprint};
-use crate::settings::{Binds, binds};
+use super::record::{lock, subfolders};
+use super::site::StudyData;
+use crate::inputs::{Artifacts, CheckedSplit, data_digest};
+use crate::settings::{Binds, FIT, binds};
 use crate::training::Start;
 use crate::{Evaluation, Run, Settings, Training};
 
 pub struct Job<'a> {
     pub folder: PathBuf,
     settings: Settings,
-    site: &'a Site,
-    pinned: &'a Sources,
+    site: &'a StudyData,
+    pinned: &'a Artifacts,
     /// Written last, so it marks the run as finished.
     verdicts: PathBuf,
     faithfulness: Option<PathBuf>,
 }
 
 impl<'a> Job<'a> {
-    pub fn new(site: &'a Site, plan: &Plan, config: usize, seed: u32) -> Self {
-        let (pinned, config) = (&site.pinned[config], &plan.configs[config]);
-        let folder = site.place.out.join("runs").join(&config.folder).join(format!("seed-{seed}"));
+    pub fn new(site: &'a StudyData, plan: &Plan, config: usize, seed: u32) -> Self {
+        let (pinned, folder) =
+            (&site.pinned[config], site.folders[config].join(format!("seed-{seed}")));
+        let config = &plan.configs[config];
         let mut settings = config.settings.clone();
         settings.train.seed = seed.into();
-        let verdicts = folder.join(format!("verdicts-{}.jsonl", site.stamp));
+        let has_verdicts =
+            |stamp: &&String| folder.join(format!("verdicts-{stamp}.jsonl")).exists();
+        let stamp = Some(&site.older_stamp).filter(has_verdicts).unwrap_or(&site.stamp);
+        let verdicts = folder.join(format!("verdicts-{stamp}.jsonl"));
         let faithfulness = (site.tests_faithfulness && settings.model.needs().has_maps)
-            .then(|| folder.join(format!("faithfulness-{}.json", site.stamp)));
+            .then(|| folder.join(format!("faithfulness-{stamp}.json")));
         Self { folder, settings, site, pinned, verdicts, faithfulness }
     }
 
@@ -41,7 +46,17 @@ impl<'a> Job<'a> {
             && Run::open(&self.folder).is_ok()
     }
 
-    pub fn run<B: AutodiffBackend>(&self, device: &B::Device) -> Result<()> {
+    /// Waits for any other process that has this run, and returns whether there was work left.
+    pub fn run<B: AutodiffBackend>(&self, device: &B::Device) -> Result<bool> {
+        let _lock =
+            lock(&self.folder.with_file_name(format!(".lock-{}", self.settings.train.seed)))?;
+        if self.is_finished() {
+            return Ok(false);
+        }
+        self.train_and_score::<B>(device).map(|()| true)
+    }
+
+    fn train_and_score<B: AutodiffBackend>(&self, device: &B::Device) -> Result<()> {
         let source = &self.site.source;
         let mut training =
             Training::<B>::new(&source.data, &self.folder, self.settings.clone(), device);
@@ -74,24 +89,41 @@ impl<'a> Job<'a> {
     }
 }
 
+/// Where the runs of `config` are in `out`: under its own name, or else under any other that has
+/// runs with its settings.
+pub fn folder_of(out: &Path, config: &Config, plan: &Plan) -> PathBuf {
+    let (runs, is_same) = (out.join("runs"), |run: Run| {
+        let differences = run.settings().differences(&config.settings);
+        differences.is_ok_and(|all| all.iter().all(|(key, ..)| key == "train.seed" || key == FIT))
+    });
+    let own = runs.join(&config.folder);
+    let is_planned =
+        |folder: &PathBuf| plan.configs.iter().any(|other| folder.ends_with(&other.folder));
+    let mut others = subfolders(&runs).filter(|folder| !own.exists() && !is_planned(folder));
+    let found = others.find(|folder| {
+        subfolders(folder).find_map(|seed| Run::open(seed).ok()).is_some_and(is_same)
+    });
+    found.unwrap_or(own)
+}
+
 /// Refuses any stored run of `config` that the study would not train the same way now, since it
 /// would share a row with the others. Returns the sources that further seeds are pinned to.
 pub fn check_stored(
-    out: &Path,
+    folder: &Path,
     config: &Config,
     [train, val]: [&CheckedSplit; 2],
     features: &Path,
-) -> Result<Sources> {
-    let folders = out.join("runs").join(&config.folder).read_dir().into_iter().flatten().flatten();
-    let mut runs: Vec<_> = folders.filter_map(|entry| Run::open(entry.path()).ok()).collect();
+) -> Result<Artifacts> {
+    let mut runs: Vec<_> = subfolders(folder).filter_map(|seed| Run::open(seed).ok()).collect();
     runs.retain(|run| run.latest().exists() || run.best().exists());
     let Some(pinned) = runs.first().map(|run| run.inputs.sources.clone()) else {
-        return Ok(Sources::default());
+        return Ok(Artifacts::default());
     };
     let settings = &config.settings;
-    let first = if settings.train.epochs > 0 { train } else { val };
+    let splits = settings.splits().map(|name| if name == "train" { train } else { val });
     // Finished runs can be reported without the files that they were made from.
-    let data = [first, val].map(|split| data_fingerprint(split, features, settings).ok());
+    let data =
+        splits.map(|split| data_digest(split, features, settings, &settings.model.needs()).ok());
     let start =
         Start::new(settings, &settings.model.needs(), false, &pinned).inspect_err(|error| {
             warning!("cannot compare the stored runs with their inputs: {error:#}")

@@ -5,6 +5,7 @@ mod design;
 mod folds;
 mod job;
 mod plan;
+mod record;
 mod results;
 mod rounds;
 mod site;
@@ -12,23 +13,24 @@ mod site;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use burn::tensor::backend::AutodiffBackend;
 use clap::builder::PossibleValuesParser;
 use vcr_data::files::printable;
 use vcr_data::scenes::{Level, Scenes};
 use vcr_data::{Part, Split};
 
-use crate::report::{RESULT_FILES, Report};
+use crate::report::Report;
 use crate::settings::arguments::{assignment, level, question_count};
 use crate::settings::preset_names;
 use crate::{Interrupted, Settings};
 use design::Design;
-use folds::Dealt;
+use folds::Folds;
 use folds::Group;
 use job::Job;
-use plan::Plan;
-use rounds::{Round, TUNING_FILE};
+use plan::{Base, Plan};
+use record::StudyRecord;
+use rounds::Round;
 
 /// A study that is about to start, or to go on. Its fields are the options of the command.
 #[derive(clap::Args)]
@@ -78,7 +80,7 @@ pub struct Study {
     /// Change one setting of every run; can be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = assignment)]
     set: Vec<(String, String)>,
-    /// The split to report on [default: test if it has labels, else val]
+    /// The split to report on [default: test if it has labels, else val, and a part of train then chooses the checkpoints]
     #[arg(long)]
     split: Option<String>,
     /// Do only every n-th run, for one of n processes; the last to end writes the results
@@ -88,7 +90,7 @@ pub struct Study {
 
 /// How a study has ended.
 #[derive(Default)]
-pub struct Findings {
+pub struct StudyOutcome {
     /// The comparison; absent while other shards still have runs to finish, or if all failed.
     pub report: Option<Report>,
     /// How many runs this call has trained.
@@ -113,28 +115,30 @@ impl Study {
     }
 
     /// Notes the plan, trains what is missing, and writes the tables and `report.html`.
-    pub fn finish<B: AutodiffBackend>(&self, device: &B::Device) -> Result<Findings> {
-        let (title, plan) = self.plan()?;
+    pub fn finish<B: AutodiffBackend>(&self, device: &B::Device) -> Result<StudyOutcome> {
+        let (mut record, reported) = (StudyRecord::read(&self.out)?, self.reported_split()?);
+        let is_on_val = reported == "val";
+        let (title, plan) = self.plan(&mut record, is_on_val)?;
         note!("{}", plan.describe(self.folds.unwrap_or(1) as usize));
-        self.check_folder()?;
         let dealt =
-            self.folds.map(|count| Dealt::write(self, &plan, count as usize)).transpose()?;
-        let rounds = Round::all(self, &plan, dealt.as_ref())?;
-        std::fs::create_dir_all(self.out.join("runs"))
-            .with_context(|| self.out.display().to_string())?;
+            self.folds.map(|count| Folds::write(self, &plan, count as usize)).transpose()?;
+        let rounds = Round::all(self, &plan, reported, dealt.as_ref())?;
         let split = &rounds[0].reporting[0].split;
-        if !split.has_rationales() {
-            warning!(
-                "there are no rationales, so variants that differ only in alignment train the same"
-            );
-        }
+        let has_one_task = !split.has_rationales() || split.has_copied_rationales();
+        let twins = plan.differing_only_in_alignment().filter(|_| has_one_task);
 
-        let mut findings = Findings::default();
+        let mut findings = StudyOutcome::default();
         // Says whether there is enough to go on with.
         let mut finish = |jobs: Vec<Job>, purpose: &str| {
             let (finished, to_do): (Vec<_>, Vec<_>) =
                 self.shard.unwrap_or(Part::WHOLE).of(&jobs).partition(|job| job.is_finished());
             note!("{} finished, {} to do; {purpose}", finished.len(), to_do.len());
+            if let Some([one, other]) = twins.filter(|_| !to_do.is_empty()) {
+                bail!(
+                    "there are no rationales to align with, so {one:?} and {other:?} would train the same; compare other settings in a study file, or add rationales"
+                );
+            }
+            record.save(&self.out)?;
             if let Some(dealt) = dealt.as_ref().filter(|_| !to_do.is_empty()) {
                 dealt.prepare::<B::InnerBackend>(&plan, &self.features, device)?;
             }
@@ -147,7 +151,7 @@ impl Study {
             )
         };
         let tuning: Vec<_> = rounds.iter().flat_map(|round| round.tuning_jobs(&plan)).collect();
-        if !tuning.is_empty() && !finish(tuning, "tuning on val")? {
+        if !tuning.is_empty() && !finish(tuning, "tuning")? {
             return Ok(findings);
         }
         let choices = rounds.iter().map(|round| round.choose(&plan)).collect::<Result<Vec<_>>>()?;
@@ -157,25 +161,51 @@ impl Study {
             return Ok(findings);
         }
 
-        if !plan.tuning_seeds.is_empty() {
-            rounds::write_tuning(&self.out, &plan, &choices)?;
-        }
         let mut report = results::report(self, title, &plan, rounds, &choices, dealt.as_ref())?;
-        report.failed_runs = findings.failed.len();
+        if !findings.failed.is_empty() {
+            report.notes +=
+                &format!(" Failed runs, which are left out: {}.", findings.failed.len());
+        }
+        if twins.is_some() {
+            report.notes += " There are no rationales, so nothing was aligned.";
+        }
         let report = report.with_pictures(&self.picture)?;
-        report.write_results(&self.out)?;
-        Ok(Findings { report: Some(report), ..findings })
+        record.write_results(&self.out, || {
+            if !plan.tuning_seeds.is_empty() {
+                rounds::write_tuning(&self.out, &plan, &choices)?;
+            }
+            report.write_results(&self.out)
+        })?;
+        Ok(StudyOutcome { report: Some(report), ..findings })
     }
 
-    fn plan(&self) -> Result<(String, Plan)> {
+    fn reported_split(&self) -> Result<&str> {
+        ensure!(
+            self.split.as_deref() != Some("train"),
+            "a study cannot report on the questions that it trains on; use --split val or test"
+        );
+        let has_labelled_test = || {
+            let test =
+                Split::read_leniently_with(self.data(), "test", &vcr_data::DefaultBoxes::Grid);
+            self.scenes.is_some()
+                || self.folds.is_some()
+                || test.is_ok_and(|(test, _)| test.labels().is_ok())
+        };
+        Ok(self
+            .split
+            .as_deref()
+            .unwrap_or_else(|| if has_labelled_test() { "test" } else { "val" }))
+    }
+
+    fn plan(&self, record: &mut StudyRecord, is_on_val: bool) -> Result<(String, Plan)> {
         let (Self { name, preset, set: overrides, scenes, .. }, data) = (self, self.data());
         let fallback = if scenes.is_some() {
             "scenes-vanilla".into()
         } else {
-            Settings::default_preset(data).to_owned()
+            record.default_preset(Settings::default_preset(data))
         };
         let mut design = if name == "controls" {
-            let base = Settings::preset(preset.as_ref().unwrap_or(&fallback))?;
+            let base = record.preset(preset.as_ref().unwrap_or(&fallback))?;
             let base = base.with_all(overrides)?;
             builtin::controls(
                 &base,
@@ -199,30 +229,21 @@ impl Study {
         let preset = preset.as_ref().or(design.preset.as_ref()).unwrap_or(&fallback);
         let title = Path::new(name).file_stem().unwrap_or_default();
         let title = printable(&title.to_string_lossy());
-        let plan = Plan::new(&title, &design, preset, overrides).with_context(|| name.clone())?;
+        let holds_out = is_on_val && !record.chooses_on_val;
+        let plan = Plan::new(&title, &design, Base { preset, overrides, holds_out }, record)
+            .with_context(|| name.clone())?;
         Ok((format!("Study: {title}"), plan))
-    }
-
-    fn check_folder(&self) -> Result<()> {
-        let mut results = RESULT_FILES.into_iter().chain(["report-charts", TUNING_FILE]);
-        if let Some(file) = results.find(|file| self.out.join(file).exists()) {
-            let shown = self.out.display();
-            ensure!(
-                self.out.join("runs").is_dir(),
-                "{shown} holds a {file} but no study; name a new folder"
-            );
-        }
-        Ok(())
     }
 }
 
-impl Findings {
+impl StudyOutcome {
     fn train<B: AutodiffBackend>(&mut self, jobs: &[&Job], device: &B::Device) -> Result<()> {
         for (index, job) in jobs.iter().enumerate() {
             note!("\nrun {} of {}: {}", index + 1, jobs.len(), job.folder.display());
             let attempt = catch_unwind(AssertUnwindSafe(|| job.run::<B>(device)));
             match attempt.unwrap_or_else(|_| Err(anyhow!("it crashed; see above"))) {
-                Ok(()) => self.trained += 1,
+                Ok(true) => self.trained += 1,
+                Ok(false) => self.skipped += 1,
                 Err(error) if error.is::<Interrupted>() => return Err(error),
                 Err(error) => {
                     crate::training::recover::<B>(device)

@@ -3,9 +3,11 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
 use vcr_data::files::{Fingerprint, printable};
 
 use super::design::{Design, MAX_COUNT, Variant};
+use super::record::StudyRecord;
 use crate::Settings;
 use crate::inputs::Skip;
 use crate::report::slug;
@@ -13,6 +15,16 @@ use crate::settings::{FIT, leaves, plain};
 
 /// Far from any seed that is reported.
 const FIRST_TUNING_SEED: u32 = 1_000_000;
+/// The share of train that chooses the checkpoints and the settings, where val is reported on.
+const HELD_OUT: f64 = 0.1;
+
+/// What every variant starts from.
+#[derive(Clone, Copy)]
+pub struct Base<'a> {
+    pub preset: &'a str,
+    pub overrides: &'a [(String, String)],
+    pub holds_out: bool,
+}
 
 #[derive(Default)]
 pub struct Plan {
@@ -41,15 +53,10 @@ pub struct PlannedTable {
 
 impl Plan {
     /// A variant's own settings come last, or `overrides` could erase what the study compares.
-    pub fn new(
-        title: &str,
-        design: &Design,
-        preset: &str,
-        overrides: &[(String, String)],
-    ) -> Result<Self> {
+    pub fn new(title: &str, design: &Design, base: Base, record: &mut StudyRecord) -> Result<Self> {
         let mut plan = Self { seeds: design.seeds()?, ..Self::default() };
         let variants = design.all_variants()?;
-        for (key, _) in overrides {
+        for (key, _) in base.overrides {
             if variants.iter().any(|variant| {
                 [&variant.set, &variant.tune]
                     .into_iter()
@@ -62,7 +69,7 @@ impl Plan {
         }
         for variant in variants {
             let configs = variant.candidates().and_then(|all| {
-                all.iter().map(|one| Config::new(design, one, preset, overrides)).collect()
+                all.iter().map(|one| Config::new(design, one, base, record)).collect()
             });
             let configs = configs.with_context(|| format!("variant {:?}", variant.name))?;
             let row = (printable(&variant.name), plan.add_variant(configs));
@@ -117,6 +124,18 @@ impl Plan {
         self.configs.iter().map(skip).min().unwrap_or(Skip::None)
     }
 
+    /// The names of two rows of one table that differ in nothing else.
+    pub fn differing_only_in_alignment(&self) -> Option<[&str; 2]> {
+        let settings = |variant: usize| &self.configs[self.variants[variant][0]].settings;
+        let mut pairs = self.tables.iter().flat_map(|table| table.rows.iter().tuple_combinations());
+        let found = pairs.find(|((_, one), (_, other))| {
+            let (one, other) = (settings(*one), settings(*other));
+            one.align != other.align
+                && Settings { align: other.align.clone(), ..one.clone() } == *other
+        });
+        found.map(|(one, other)| [&*one.0, &*other.0])
+    }
+
     /// The configs that tuning has to choose between.
     pub fn tuned(&self) -> BTreeSet<usize> {
         self.variants.iter().filter(|candidates| candidates.len() > 1).flatten().copied().collect()
@@ -128,8 +147,7 @@ impl Plan {
         let mut lines = vec![format!("plan: {runs} runs, with seeds {:?}", self.seeds)];
         if !self.tuning_seeds.is_empty() {
             let runs = folds * self.tuned().len() * self.tuning_seeds.len();
-            lines[0] +=
-                &format!(", after {runs} that tune on val, with seeds {:?}", self.tuning_seeds);
+            lines[0] += &format!(", after {runs} that tune, with seeds {:?}", self.tuning_seeds);
         }
         for PlannedTable { title, rows, .. } in &self.tables {
             lines.push(format!("  {title}"));
@@ -147,12 +165,16 @@ impl Config {
     fn new(
         design: &Design,
         variant: &Variant,
-        preset: &str,
-        overrides: &[(String, String)],
+        Base { preset, overrides, holds_out }: Base,
+        record: &mut StudyRecord,
     ) -> Result<Self> {
-        let base = Settings::preset(variant.preset.as_deref().unwrap_or(preset))?;
+        let base = record.preset(variant.preset.as_deref().unwrap_or(preset))?;
         let shared = base.clone().with_table(design.set.clone())?.with_all(overrides)?;
-        let settings = shared.with_table(variant.set.clone())?.with_absolute_paths()?;
+        let mut settings = shared.with_table(variant.set.clone())?.with_absolute_paths()?;
+        let chooses = settings.train.epochs > 0 || !variant.tune.is_empty();
+        if holds_out && chooses && settings.train.holdout == 0.0 {
+            settings.train.holdout = HELD_OUT;
+        }
         settings.validate()?;
         ensure!(
             settings.train.seed == base.train.seed,

@@ -6,7 +6,7 @@ use anyhow::Result;
 use vcr_data::Split;
 
 use super::Study;
-use super::folds::Dealt;
+use super::folds::Folds;
 use super::job::Job;
 use super::plan::Plan;
 use super::rounds::{Choice, Round};
@@ -20,7 +20,7 @@ pub fn report(
     plan: &Plan,
     mut rounds: Vec<Round>,
     choices: &[Choice],
-    dealt: Option<&Dealt>,
+    dealt: Option<&Folds>,
 ) -> Result<Report> {
     let pool = dealt.map(|dealt| Split::read(&dealt.pool, "val")).transpose()?;
     let trials = (0..plan.variants.len()).map(|variant| {
@@ -63,7 +63,9 @@ pub fn report(
             clusters.as_ref(),
         )
     });
-    Ok(Report::new(title, split, scope, tables.collect()))
+    let mut report = Report::new(title, split, scope, tables.collect());
+    report.is_on_val &= dealt.is_none();
+    Ok(report)
 }
 
 /// `chosen` holds a variant's config in each round. A seed counts if it has finished in all.

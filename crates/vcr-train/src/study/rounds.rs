@@ -4,15 +4,15 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::Result;
-use vcr_data::Split;
 use vcr_data::files::{spreadsheet_text, write_atomically};
 use vcr_data::scenes::Scenes;
 
 use super::Study;
-use super::folds::Dealt;
+use super::folds::Folds;
 use super::job::Job;
 use super::plan::Plan;
-use super::site::{Place, Site};
+use super::site::{StudyData, StudyFolders};
+use crate::Run;
 use crate::scores::mean;
 
 pub const TUNING_FILE: &str = "tuning.csv";
@@ -20,17 +20,22 @@ pub const TUNING_FILE: &str = "tuning.csv";
 /// Datasets that share one choice of settings: all of a study's, or those of one fold. A fold
 /// cannot take another's choice, whose val split is its test split.
 pub struct Round {
-    tuning: Vec<Site>,
-    pub reporting: Vec<Site>,
+    tuning: Vec<StudyData>,
+    pub reporting: Vec<StudyData>,
 }
 
 impl Round {
-    pub fn all(study: &Study, plan: &Plan, dealt: Option<&Dealt>) -> Result<Vec<Self>> {
+    pub fn all(
+        study: &Study,
+        plan: &Plan,
+        split: &str,
+        dealt: Option<&Folds>,
+    ) -> Result<Vec<Self>> {
         let round = |data: &Path, out: &Path, split: &str| {
             let open = |seeds, split| {
                 let places = places(study.scenes(), data, out, seeds).into_iter();
                 places
-                    .map(|place| Site::open(study, plan, place, split))
+                    .map(|place| StudyData::open(study, plan, place, split))
                     .collect::<Result<Vec<_>>>()
             };
             let mut reporting = open(&plan.seeds, split)?;
@@ -44,15 +49,6 @@ impl Round {
                 .map(|fold| round(&fold.join("data"), fold, "test"))
                 .collect();
         }
-        let has_labelled_test = || {
-            study.scenes.is_some()
-                || Split::read_leniently(study.data(), "test")
-                    .is_ok_and(|(test, _)| test.labels().is_ok())
-        };
-        let split = study
-            .split
-            .as_deref()
-            .unwrap_or_else(|| if has_labelled_test() { "test" } else { "val" });
         Ok(vec![round(study.data(), &study.out, split)?])
     }
 
@@ -79,7 +75,9 @@ impl Round {
             let jobs: Vec<_> =
                 self.tuning.iter().flat_map(|site| site.jobs(plan, &[config])).collect();
             if jobs.iter().all(Job::is_finished) {
-                let of_seeds = jobs.iter().map(|job| Ok(job.evaluation()?.scores.headline()));
+                let of_seeds = jobs
+                    .iter()
+                    .map(|job| Ok(Run::open(&job.folder)?.validation_scores()?.headline()));
                 scores[config] = mean(of_seeds.collect::<Result<Vec<_>>>()?.into_iter());
             }
         }
@@ -96,16 +94,17 @@ impl Round {
 }
 
 /// One place for all seeds or, with `scenes`, one for each.
-fn places(scenes: Option<Scenes>, data: &Path, out: &Path, seeds: &[u32]) -> Vec<Place> {
+fn places(scenes: Option<Scenes>, data: &Path, out: &Path, seeds: &[u32]) -> Vec<StudyFolders> {
     let Some(scenes) = scenes else {
-        let place = Place { data: data.into(), out: out.into(), seeds: seeds.into(), scenes: None };
+        let place =
+            StudyFolders { data: data.into(), out: out.into(), seeds: seeds.into(), scenes: None };
         return if seeds.is_empty() { Vec::new() } else { vec![place] };
     };
     let own = |&seed: &u32| {
         let Scenes { level, train, val, test, .. } = scenes;
         let out = out.join(format!("{level}-{train}-{val}-{test}")).join(format!("seed-{seed}"));
         let scenes = Scenes::new(train, val, test, seed.into()).with_level(level);
-        Place { data: out.join("data"), out, seeds: vec![seed], scenes: Some(scenes) }
+        StudyFolders { data: out.join("data"), out, seeds: vec![seed], scenes: Some(scenes) }
     };
     seeds.iter().map(own).collect()
 }
@@ -114,7 +113,7 @@ fn places(scenes: Option<Scenes>, data: &Path, out: &Path, seeds: &[u32]) -> Vec
 pub struct Choice {
     /// Each variant's config, unless all of its candidates have failed.
     pub configs: Vec<Option<usize>>,
-    /// Each tuned config's mean score on val.
+    /// Each tuned config's mean score on the questions that chose its checkpoints.
     scores: Vec<Option<f64>>,
 }
 

@@ -20,7 +20,7 @@ use crate::evaluation::inference::Inference;
 use crate::inputs::{DataLoader, prefetch};
 use crate::process::signals::{self, Deferral};
 use crate::process::{Progress, emit};
-use crate::run::{Checkpoint, Curves, Hyperparameters, Identity, Metrics, Saved, State};
+use crate::run::{Checkpoint, Hyperparameters, Identity, Metrics, Saved, State, TensorBoardWriter};
 use crate::settings::ScheduleKind;
 use crate::{Event, Interrupted, Run, Scores, Settings};
 
@@ -33,7 +33,7 @@ pub struct Epochs<'a, B: AutodiffBackend, M> {
     trainer: Trainer<B, M>,
     state: State,
     identity: Identity,
-    curves: Curves,
+    curves: TensorBoardWriter,
     /// When the state's clock was last brought up to date.
     clocked: Instant,
 }
@@ -87,7 +87,7 @@ where
 {
     pub fn new(run: &'a Run, trainer: Trainer<B, M>, state: State) -> Result<Self> {
         let identity = Identity::of(run, trainer.networks.frozen_fingerprint()?)?;
-        let curves = Curves::new(run.folder(), &state);
+        let curves = TensorBoardWriter::new(run.folder(), &state);
         Ok(Self { run, trainer, state, identity, curves, clocked: Instant::now() })
     }
 
@@ -166,7 +166,7 @@ where
     fn take_steps(&mut self, train: &DataLoader) -> Result<Stop> {
         let (run, settings) = (self.run.folder(), self.run.settings());
         let seed = |purpose, index| derived_seed(settings.train.seed, purpose, index);
-        let mut order: Vec<_> = (0..train.examples.split().records().len()).collect();
+        let mut order = train.planner.questions.clone();
         order.shuffle(&mut ChaCha8Rng::seed_from_u64(seed("order", self.state.epoch)));
         let updates: Vec<_> = (order.chunks(settings.train.batch).skip(self.state.current.steps))
             .take(self.state.steps_left(settings))
@@ -218,7 +218,11 @@ where
 
     fn validate(&self, loader: &DataLoader) -> Result<Scores> {
         let (networks, device) = (&self.trainer.networks.valid(), self.trainer.device());
-        Ok(Inference::<B::InnerBackend, _> { networks, loader, device }.evaluate()?.scores)
+        let evaluation = Inference::<B::InnerBackend, _> { networks, loader, device }.evaluate()?;
+        if self.state.epoch == 0 {
+            evaluation.warn_of_ties(loader.examples.split());
+        }
+        Ok(evaluation.scores)
     }
 
     /// An epoch that `train.steps` has cut is `partial`, and a later run with more steps finishes it.
@@ -286,5 +290,5 @@ where
 }
 
 fn steps_per_epoch(train: &DataLoader, settings: &Settings) -> usize {
-    train.examples.split().records().len().div_ceil(settings.train.batch)
+    train.planner.questions.len().div_ceil(settings.train.batch)
 }

@@ -161,6 +161,9 @@ pub fn shrink<B: AutodiffBackend, M>(
     failed: &[Vec<usize>],
     error: anyhow::Error,
 ) -> Result<()> {
+    if train.has_fixed_passes {
+        return Err(error.context("this backbone's batch norm makes its results depend on the micro-batch, so that is not lowered unasked; set a smaller `train.micro_batch`"));
+    }
     train.planner.shrink(failed, error)?;
     trainer.replicas.recover().context("cannot go on with smaller micro-batches")
 }

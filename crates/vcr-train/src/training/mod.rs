@@ -3,6 +3,7 @@
 
 mod adversary;
 mod attention;
+mod data;
 mod diagnosis;
 mod epochs;
 mod memory;
@@ -23,16 +24,15 @@ use burn::module::AutodiffModule;
 use burn::tensor::backend::AutodiffBackend;
 use vcr_data::batch::{InputShape, Units};
 use vcr_data::files::Fingerprint;
+use vcr_data::scenes::Scenes;
 use vcr_data::{Part, Vocabulary};
 use vcr_models::{Backbone, Needs};
 
 use crate::backend::faults::{self, checked};
-use crate::inputs::{
-    CheckedSplit, DataLoader, Encoders, Features, Skip, Sources, data_fingerprint, text_encoding,
-};
+use crate::inputs::{Artifacts, DataLoader, Encoders, Features, data_digest, text_encoding};
 use crate::run::{Inputs, Networks, RunLock, State};
-use crate::settings::Align;
 use crate::{Run, Settings};
+use data::TrainingData;
 use epochs::Epochs;
 use objective::Objective;
 pub(crate) use start::Start;
@@ -49,7 +49,7 @@ pub struct Training<B: AutodiffBackend> {
     /// The first holds the networks and the optimiser.
     devices: Vec<B::Device>,
     /// Of other runs, whose revisions of hub models a new run takes too.
-    pub(crate) pinned: Sources,
+    pub(crate) pinned: Artifacts,
 }
 
 impl<B: AutodiffBackend> Training<B> {
@@ -68,7 +68,7 @@ impl<B: AutodiffBackend> Training<B> {
             resume: false,
             similarity: None,
             devices: vec![device.clone()],
-            pinned: Sources::default(),
+            pinned: Artifacts::default(),
         }
     }
 
@@ -147,26 +147,14 @@ impl<B: AutodiffBackend> Training<B> {
         if let Some(earlier) = &earlier {
             earlier.state()?.check_is_within(&settings).with_context(cannot_resume)?;
         }
-        let skip = Skip::new(settings.train.skip_invalid, &settings, needs);
-        let read = |name| CheckedSplit::read_labelled(&data, name, &features, skip);
-        // Weights that are only scored need no training split.
-        let train = if settings.train.epochs > 0 { Some(read("train")?) } else { None };
-        let val = read("val")?;
-        let first = train.as_ref().unwrap_or(&val);
-        let answers_only = !val.split.has_rationales();
-        ensure!(
-            first.split.has_rationales() != answers_only,
-            "only one of train and val has rationales; give them to both or to neither"
-        );
-        if answers_only && train.is_some() {
-            note!("there are no rationales, so only Q→A is trained, and nothing is aligned");
-        }
-        ensure!(
-            settings.align.similarity != Align::Evidence
-                || train.is_none()
-                || first.split.names_evidence(),
-            "no training question has an `evidence_object`, which --align evidence teaches; choose another"
-        );
+        let TrainingData { first, val, boxes, answers_only } = TrainingData::read::<B::InnerBackend>(
+            &data,
+            &features,
+            &settings,
+            needs,
+            earlier.as_ref(),
+            device,
+        )?;
 
         // Find the other inputs, and compare all of them with the run's record.
         let start = match &earlier {
@@ -181,16 +169,22 @@ impl<B: AutodiffBackend> Training<B> {
         let text = text_encoding(&settings, needs, vocabulary);
         let encoders = Encoders::<B::InnerBackend>::load(&start.sources, &settings, needs, device)?;
         let stores = Features::new(&features, &encoders, &settings);
-        let shape = stores.shape(first, &text)?;
+        let shape = stores.shape(&first, &text)?;
         ensure!(
-            stores.shape(&val, &text)? == shape,
+            stores.shape(val.as_ref().unwrap_or(&first), &text)? == shape,
             "the imported features of train and val differ in width; import both from the same source"
         );
+        let digest = |split| data_digest(split, &features, &settings, needs);
+        let (of_train, of_val) = (digest(&first)?, digest(val.as_ref().unwrap_or(&first))?);
         let inputs = Inputs {
             data: std::path::absolute(&data)?,
             features: std::path::absolute(&features)?,
-            train_fingerprint: data_fingerprint(first, &features, &settings)?,
-            val_fingerprint: data_fingerprint(&val, &features, &settings)?,
+            train_fingerprint: of_train.fingerprint,
+            val_fingerprint: of_val.fingerprint,
+            details: of_train.details.zip(of_val.details).map(Into::into),
+            boxes: Some(boxes),
+            has_tags: first.split.has_tags(),
+            is_generated: Scenes::has_made(&first.split.records()[0]),
             sources: start.sources.clone(),
             shape,
             custom_backbone,
@@ -218,11 +212,22 @@ impl<B: AutodiffBackend> Training<B> {
         };
 
         // Only now compute the features, and then write the run.
-        stores.fill(&train.iter().chain([&val]).collect::<Vec<_>>(), Part::WHOLE)?;
+        stores.fill(&Vec::from_iter([&first].into_iter().chain(&val)), Part::WHOLE)?;
         let loader = |split| {
-            anyhow::Ok(DataLoader::new::<B>(stores.examples(split, text.clone())?, &settings))
+            let examples = stores.examples(split, text.clone())?.with_answers_only(answers_only);
+            anyhow::Ok(DataLoader {
+                has_fixed_passes: needs.has_batch_norm,
+                ..DataLoader::new::<B>(examples, &settings)
+            })
         };
-        let (train, val) = (train.map(loader).transpose()?, loader(val)?);
+        let (train, val) = match val {
+            Some(val) => (Some(loader(first)?), loader(val)?),
+            None if settings.train.holdout == 0.0 => (None, loader(first)?),
+            None => {
+                let [train, held_out] = loader(first)?.hold_out(settings.train.holdout)?;
+                ((settings.train.epochs > 0).then_some(train), held_out)
+            }
+        };
         drop(encoders);
         checked::<B, _>(device, || Ok(()))?;
         faults::release::<B>(device);

@@ -8,14 +8,14 @@ use burn::prelude::*;
 use vcr_data::batch::InputShape;
 use vcr_models::{Loaded, Model, Needs, Published};
 
-use crate::inputs::{Input, Sources};
+use crate::inputs::{Artifact, Artifacts};
 use crate::run::{Networks, folder_of};
 use crate::settings::{Binds, TextInput, binds};
 use crate::{Run, Settings};
 
 pub struct Start<'a> {
     settings: &'a Settings,
-    pub sources: Sources,
+    pub sources: Artifacts,
     /// Its file, unless the words are to be learnt.
     pub tokenizer: Option<PathBuf>,
     weights: Weights,
@@ -36,9 +36,9 @@ enum Weights {
 impl<'a> Start<'a> {
     /// A run that goes on keeps its own tokeniser, and no longer needs what it started from.
     pub fn resumed(run: &Run, settings: &'a Settings, needs: &Needs) -> Result<Self> {
-        let Sources { tokenizer, start, .. } = run.inputs.sources.clone();
-        let sources = Sources { tokenizer, start, ..run.inputs.sources.find(settings, needs)? };
-        let tokenizer = Some(run.tokenizer());
+        let Artifacts { tokenizer, start, .. } = run.inputs.sources.clone();
+        let sources = Artifacts { tokenizer, start, ..run.inputs.sources.find(settings, needs)? };
+        let tokenizer = run.has_tokenizer().then(|| run.tokenizer());
         Ok(Self { settings, sources, tokenizer, weights: Weights::Random, reported: Once::new() })
     }
 
@@ -47,7 +47,7 @@ impl<'a> Start<'a> {
         settings: &'a Settings,
         needs: &Needs,
         is_custom: bool,
-        pinned: &Sources,
+        pinned: &Artifacts,
     ) -> Result<Self> {
         let (Settings { text, train, .. }, init) = (settings, Path::new(&settings.train.init));
         if let Some(folder) = folder_of(init) {
@@ -62,10 +62,12 @@ impl<'a> Start<'a> {
         if matches!(text.input, TextInput::Pieces | TextInput::Features) {
             sources.tokenizer = Some(pinned.find_tokenizer(&text.model)?);
         }
-        if is_custom && !train.init.is_empty() {
-            warning!("a backbone of your own does not start from `train.init`, {}", train.init);
-        } else if !train.init.is_empty() {
-            sources.start = Some(Input::of_files(&train.init, "checkpoint", &[init.into()])?);
+        if !train.init.is_empty() {
+            ensure!(
+                !is_custom,
+                "setting `train.init` must name a run, since a backbone of your own cannot read an original's checkpoint"
+            );
+            sources.start = Some(Artifact::of_files(&train.init, "checkpoint", &[init.into()])?);
             weights = Weights::Published(init.into());
         } else if text.pretrained_weights && !is_custom {
             let bert = sources.find_bert(&text.model)?;
@@ -91,14 +93,19 @@ impl<'a> Start<'a> {
         }
         let mut sources = run.inputs.sources.find(settings, needs)?;
         run.inputs.sources.check_same(&sources)?;
-        sources.tokenizer = Some(Input::of_files(name, "tokenizer", &[run.tokenizer()])?);
-        sources.start = Some(Input::of_files(name, "checkpoint", std::slice::from_ref(&file))?);
+        let tokenizer = run.has_tokenizer().then(|| run.tokenizer());
+        let found = tokenizer
+            .iter()
+            .map(|file| Artifact::of_files(name, "tokenizer", std::slice::from_ref(file)))
+            .next();
+        sources.tokenizer = found.transpose()?;
+        sources.start = Some(Artifact::of_files(name, "checkpoint", std::slice::from_ref(&file))?);
         if settings.text.input == TextInput::Learnt {
             note!("starting from {name}, whose words are kept: any new ones are unknown to it");
         } else {
             note!("starting from {name}");
         }
-        let (tokenizer, weights) = (Some(run.tokenizer()), Weights::Run(run.into(), file));
+        let weights = Weights::Run(run.into(), file);
         Ok(Self { settings, sources, tokenizer, weights, reported: Once::new() })
     }
 
@@ -120,6 +127,9 @@ impl<'a> Start<'a> {
             train.init,
             loaded.missing.join(", ")
         );
+        if let Some(fault) = self.unknown_features() {
+            ensure!(train.epochs > 0, "{fault}, so its scores would mean nothing without training");
+        }
         self.reported.call_once(|| self.report(loaded));
         Ok(model)
     }
@@ -133,10 +143,13 @@ impl<'a> Start<'a> {
     fn find_bert(&self) -> vcr_models::Result<Option<PathBuf>> {
         let name = &self.settings.text.model;
         if Path::new(name).is_dir() && !Path::new(name).join("model.safetensors").exists() {
-            warning!(
-                "the original takes from BERT what this checkpoint lacks, but {name} has no weights; name a whole BERT in `text.model`"
+            let message = format!(
+                "needs parts of BERT, and {name} has no weights; name a whole BERT in `text.model`"
             );
-            return Ok(None);
+            return Err(vcr_models::Error::File {
+                path: self.settings.train.init.clone().into(),
+                message,
+            });
         }
         match self.sources.find_bert(name) {
             Ok(bert) => Ok(Some(bert.path)),
@@ -148,7 +161,7 @@ impl<'a> Start<'a> {
     }
 
     fn report(&self, Loaded { missing, unused, notes, .. }: Loaded) {
-        let Settings { model, objects, train, .. } = self.settings;
+        let train = &self.settings.train;
         note!(
             "starting from {}: {} tensors missing, {} unused",
             train.init,
@@ -158,18 +171,20 @@ impl<'a> Start<'a> {
         missing.iter().for_each(|name| note!("  missing, so random: {name}"));
         unused.iter().for_each(|name| note!("  unused: {name}"));
         notes.iter().for_each(|note| note!("  {note}"));
-        match model.needs().published {
-            Some(Published::ImportedFeatures) if objects.imported().is_none() => {
-                warning!(
-                    "the published checkpoints know only their authors' features, which the `paper-` presets read"
-                );
+        self.unknown_features().iter().for_each(|fault| warning!("{fault}"));
+    }
+
+    /// Says so if a published checkpoint is given other features than it was trained on.
+    fn unknown_features(&self) -> Option<&'static str> {
+        let Settings { model, objects, train, .. } = self.settings;
+        match model.needs().published? {
+            Published::ImportedFeatures if objects.imported().is_none() => Some(
+                "the published checkpoints know only their authors' features, which the `paper-` presets read",
+            ),
+            Published::OwnCnn if objects.encoder != train.init => {
+                Some("the features come from `objects.encoder`, and not from any CNN in this file")
             }
-            Some(Published::OwnCnn) if objects.encoder != train.init => {
-                warning!(
-                    "the features come from `objects.encoder`, and not from any CNN in this file"
-                );
-            }
-            _ => {}
+            _ => None,
         }
     }
 }

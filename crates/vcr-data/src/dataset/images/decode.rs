@@ -45,7 +45,21 @@ pub(super) fn decode(path: &Path, digest: &mut Fingerprint) -> Result<(RgbImage,
     }
     digest.add(&bytes[..]);
     let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
-    Ok((DynamicImage::from_decoder(decoder).map_err(unreadable)?.into_rgb8(), orientation))
+    let image = DynamicImage::from_decoder(decoder).map_err(unreadable)?;
+    if !image.color().has_alpha() {
+        return Ok((image.into_rgb8(), orientation));
+    }
+    let mut pixels = image.into_rgba8();
+    if pixels.pixels().any(|pixel| pixel[3] < u8::MAX) {
+        // Features that were stored without this step must not be found.
+        digest.add("on white");
+        pixels.pixels_mut().for_each(|pixel| pixel.0 = on_white(pixel.0));
+    }
+    Ok((DynamicImage::from(pixels).into_rgb8(), orientation))
+}
+
+fn on_white(pixel @ [.., alpha]: [u8; 4]) -> [u8; 4] {
+    pixel.map(|value| 255 - ((u32::from(255 - value) * u32::from(alpha) + 127) / 255) as u8)
 }
 
 /// The JPEG decoder paints a missing tail grey. Following the segments steps over a thumbnail's

@@ -10,10 +10,10 @@ use image::metadata::Orientation;
 use image::{DynamicImage, RgbImage};
 use rayon::prelude::*;
 
+use crate::dataset::detections::image_digest;
 use crate::dataset::record::Boxes;
-use crate::dataset::record::plain::GRID;
 use crate::files::Fingerprint;
-use crate::{Error, Metadata, Object, Outline, Problem, Record, Result, Split};
+use crate::{Error, Metadata, Object, Outline, Problem, Record, Result, Split, grid_cells};
 
 /// An image with the object list that both tasks see.
 #[derive(Clone, Debug)]
@@ -148,6 +148,9 @@ impl Split {
                 if let Boxes::Listed(boxes) = &record.boxes {
                     stamp.add(bytemuck::cast_slice(boxes.as_flattened()));
                 }
+                if let Some(detected) = &record.detected {
+                    stamp.add(&detected.image_digest);
+                }
                 for name in [&record.img_fn, &record.metadata_fn]
                     .into_iter()
                     .filter(|name| !name.is_empty())
@@ -232,13 +235,14 @@ impl Split {
         pixels: RgbImage,
     ) -> Result<(RgbImage, Metadata), Problem> {
         let size = pixels.dimensions();
-        let grid: [_; GRID * GRID] = std::array::from_fn(|cell| {
-            let (column, row) = (cell % GRID, cell / GRID);
-            let [x, y] = [size.0, size.1].map(|side| {
-                move |line: usize| (line as u64 * u64::from(side) / GRID as u64) as f32
-            });
-            [x(column), y(row), x(column + 1), y(row + 1)]
-        });
+        if let Some(detected) = &record.detected
+            && image_digest(&self.image_file(&record.img_fn))
+                .is_ok_and(|now| now != detected.image_digest)
+        {
+            let message = "has changed since its objects were detected; run `detect --data` again";
+            return Err(self.problem(record, "image", format!("{:?} {message}", record.img_fn)));
+        }
+        let grid = grid_cells(size);
         let boxes = if let Boxes::Listed(boxes) = &record.boxes { &boxes[..] } else { &grid };
         let metadata = Metadata::of_boxes(size, boxes, self.path()).map_err(|problem| {
             let field = problem.field.as_deref().unwrap_or_default().replace("boxes", "objects");

@@ -7,9 +7,11 @@ mod rules;
 use std::path::Path;
 
 pub(crate) use json::{parse_json, parse_line};
+pub(crate) use rules::{COUNTED_FROM_0, object_count_fault, objects_fault, sentence_fault};
 use rules::{UNPAIRED, index_fault, label_fault, path_fault};
-pub(crate) use rules::{object_count_fault, objects_fault, sentence_fault};
 
+use crate::dataset::boxes::GRID;
+use crate::dataset::detections::Provenance;
 use crate::dataset::sentence::Whole;
 use crate::{Problem, Sentence};
 
@@ -42,6 +44,10 @@ pub struct Record {
     /// The object that the question is about, if the data names it.
     pub evidence: Option<usize>,
     pub(crate) boxes: Boxes,
+    /// Present if a detector has found those.
+    pub(crate) detected: Option<Box<Provenance>>,
+    /// For each task, where its label would point if it were a choice's text and not its place.
+    pub(crate) labels_as_text: [Option<u8>; 2],
 }
 
 /// Where the boxes of a record's objects are.
@@ -121,12 +127,29 @@ impl Record {
                 .map(|(a, r)| Labels { answer: a.0 as usize, rationale: r.0 as usize }),
             evidence: raw.evidence_object.map(|index| index.0 as usize),
             boxes: Boxes::MetadataFile,
+            detected: None,
+            labels_as_text: [None; 2],
         })
     }
 
     /// How many answers it has, and how many rationales.
     pub fn choice_counts(&self) -> [usize; 2] {
         [self.answer_choices.len(), self.rationale_choices.len()]
+    }
+
+    /// The same about the cells of the grid, which its text cannot tag.
+    pub fn on_grid(self) -> Self {
+        Self { boxes: Boxes::Grid, objects: vec!["region".into(); GRID * GRID], ..self }
+    }
+
+    /// Whether it has no objects but the cells of the grid.
+    pub fn is_on_grid(&self) -> bool {
+        self.boxes == Boxes::Grid
+    }
+
+    /// Its image's name up to the last `@`, which VCR's stills of one clip share.
+    pub fn clip(&self) -> &str {
+        self.img_fn.rsplit_once('@').map_or(&self.img_fn, |(clip, _)| clip)
     }
 
     pub(crate) fn is_plain(&self) -> bool {

@@ -16,8 +16,6 @@ use crate::{Problem, Sentence};
 
 /// How many answers a question may have, and how many rationales.
 pub const CHOICES: RangeInclusive<usize> = 2..=16;
-/// Cells per side of the grid.
-pub const GRID: usize = 3;
 
 /// The only keys that are read.
 #[derive(Deserialize)]
@@ -28,8 +26,12 @@ struct Line {
     question: Text,
     answers: Vec<Text>,
     answer: Option<Whole>,
+    answer_index: Option<Whole>,
+    answer_text: Option<Text>,
     rationales: Option<Vec<Text>>,
     rationale: Option<Whole>,
+    rationale_index: Option<Whole>,
+    rationale_text: Option<Text>,
     objects: Option<Vec<Object>>,
 }
 
@@ -87,13 +89,14 @@ pub fn is_plain(json: &[u8]) -> Option<bool> {
 
 pub fn parse(
     json: &[u8],
-    detections: &Detections,
+    (detections, allows_grid): &(Detections, bool),
     file: &Path,
     line: usize,
 ) -> Result<Record, Vec<Problem>> {
     let raw: Line = parse_line(json, file, line)?;
     let img_fn = raw.image.replace('\\', "/");
-    let objects = raw.objects.as_deref().or_else(|| detections.of(&img_fn));
+    let entry = detections.0.get(&img_fn).filter(|_| raw.objects.is_none());
+    let objects = raw.objects.as_ref().or(entry.map(|entry| &entry.objects));
     let names: Vec<_> = objects.into_iter().flatten().map(|object| object.name.clone()).collect();
     let sentences = |texts: &[Text]| {
         Vec::from_iter(texts.iter().map(|text| Sentence::typed(&text.0, !names.is_empty())))
@@ -108,9 +111,24 @@ pub fn parse(
     };
     note("image", path_fault(&raw.image, "the dataset's folder"));
     note("objects", objects_fault(&names));
+    if objects.is_none() && !allows_grid {
+        let fault =
+            "has no line in objects.jsonl, as the other images have; run `detect --data` again";
+        note("image", Some(format!("{img_fn:?} {fault}")));
+    }
+    let rationale_texts = raw.rationales.as_deref().unwrap_or_default();
+    let [answer, rationale] = [
+        ("answer", &raw.answers[..], [raw.answer, raw.answer_index], &raw.answer_text),
+        ("rationale", rationale_texts, [raw.rationale, raw.rationale_index], &raw.rationale_text),
+    ]
+    .map(|(name, choices, places, text)| {
+        label(choices, places, text.as_ref())
+            .map_err(|fault| note(name, Some(fault)))
+            .unwrap_or(Some(Whole(0)))
+    });
     note("question", sentence_fault(&question, names.len()));
-    let has_rationales = !rationales.is_empty() || raw.rationale.is_some();
-    let tasks = [("answer", &answers, raw.answer), ("rationale", &rationales, raw.rationale)];
+    let has_rationales = !rationales.is_empty() || rationale.is_some();
+    let tasks = [("answer", &answers, answer), ("rationale", &rationales, rationale)];
     for (name, choices, label) in tasks.into_iter().take(1 + usize::from(has_rationales)) {
         if !CHOICES.contains(&choices.len()) {
             let fault = format!(
@@ -125,32 +143,53 @@ pub fn parse(
         for (index, choice) in choices.iter().enumerate() {
             note(&format!("{name}s[{index}]"), sentence_fault(choice, names.len()));
         }
-        let unpaired =
-            (label.is_none() && raw.answer.or(raw.rationale).is_some()).then(|| UNPAIRED.into());
+        let unpaired = (label.is_none() && answer.or(rationale).is_some()).then(|| UNPAIRED.into());
         note(name, label_fault(label, choices.len()).or(unpaired));
     }
     if !problems.is_empty() {
         return Err(problems);
     }
-    let (boxes, objects) = match objects {
-        Some(objects) => {
-            (Boxes::Listed(objects.iter().map(|object| object.corners).collect()), names)
-        }
-        None => (Boxes::Grid, vec!["region".into(); GRID * GRID]),
+    let boxes = objects.into_iter().flatten().map(|object| object.corners).collect();
+    let as_text = |label: Option<Whole>, choices: &[Text]| {
+        let number = f64::from(label?.0);
+        choices.iter().position(|text| text.0.trim().parse() == Ok(number)).map(|place| place as u8)
     };
-    let rationale = raw.rationale.map_or(0, |label| label.0 as usize);
-    Ok(Record {
+    let rationale = rationale.map_or(0, |label| label.0 as usize);
+    let record = Record {
         line,
         annot_id: raw.id.into(),
         image_number: None,
         img_fn,
         metadata_fn: String::new(),
-        objects,
+        objects: names,
         question,
         answer_choices: answers,
         rationale_choices: rationales,
-        labels: raw.answer.map(|label| Labels { answer: label.0 as usize, rationale }),
+        labels: answer.map(|label| Labels { answer: label.0 as usize, rationale }),
         evidence: None,
-        boxes,
-    })
+        boxes: Boxes::Listed(boxes),
+        detected: entry.and_then(|entry| entry.detected.clone()).map(Box::new),
+        labels_as_text: [
+            as_text(raw.answer, &raw.answers),
+            as_text(raw.rationale, rationale_texts),
+        ],
+    };
+    Ok(if objects.is_some() { record } else { record.on_grid() })
+}
+
+/// The right choice, from the one key that gives its place or its text.
+fn label(
+    choices: &[Text],
+    places: [Option<Whole>; 2],
+    text: Option<&Text>,
+) -> Result<Option<Whole>, String> {
+    match (places, text) {
+        ([place, None] | [None, place], None) => Ok(place),
+        ([None, None], Some(Text(text))) => {
+            let place = choices.iter().position(|choice| choice.0.trim() == text.trim());
+            let place = place.ok_or(format!("the text {text:?} is none of the choices"))?;
+            Ok(Some(Whole(place as u32)))
+        }
+        _ => Err("is given under more than one key; keep one".into()),
+    }
 }

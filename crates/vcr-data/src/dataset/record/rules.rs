@@ -4,6 +4,8 @@ use crate::dataset::sentence::Whole;
 use crate::{Sentence, Token};
 
 pub(super) const UNPAIRED: &str = "is missing; give both labels or neither";
+/// Ends the fault of a label that is one past the last choice.
+pub(crate) const COUNTED_FROM_0: &str = ", since the first is 0";
 
 /// The most words and tagged objects in one sentence. Real VCR stays near 100.
 const MAX_WORDS: usize = 2_000;
@@ -34,7 +36,8 @@ pub(crate) fn objects_fault(names: &[String]) -> Option<String> {
 
 pub(super) fn label_fault(label: Option<Whole>, choices: usize) -> Option<String> {
     let Whole(label) = label.filter(|label| label.0 as usize >= choices)?;
-    Some(format!("{label} is not a choice; use 0 to {}", choices.saturating_sub(1)))
+    let hint = if label as usize == choices { COUNTED_FROM_0 } else { "" };
+    Some(format!("{label} is not a choice; use 0 to {}{hint}", choices.saturating_sub(1)))
 }
 
 pub(super) fn index_fault(index: u32, objects: usize) -> Option<String> {

@@ -2,7 +2,10 @@
 
 mod digest;
 mod fields;
+mod labels;
 pub mod lines;
+mod lists;
+mod overlap;
 mod reader;
 mod rows;
 
@@ -11,12 +14,13 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
+pub use overlap::Overlap;
 use reader::{Reader, file_of};
 
 use crate::dataset::record::Boxes;
 use crate::scenes::Scenes;
 use crate::text::sentences::Sentences;
-use crate::{Error, Labels, Problem, Record, Result};
+use crate::{BoxOrigin, DefaultBoxes, Error, Labels, Problem, Record, Result};
 
 /// The splits that a dataset folder may hold.
 pub const SPLITS: [&str; 3] = ["train", "val", "test"];
@@ -53,7 +57,12 @@ impl Split {
 
     /// Reads `<folder>/<name>.jsonl` or a plain dataset's `.csv`, and refuses it if any record is wrong.
     pub fn read(folder: &Path, name: &str) -> Result<Self> {
-        let (split, problems) = Self::read_leniently(folder, name)?;
+        Self::read_with(folder, name, &DefaultBoxes::Folder)
+    }
+
+    /// The same, with these `boxes` for the records that list no objects.
+    pub fn read_with(folder: &Path, name: &str, boxes: &DefaultBoxes) -> Result<Self> {
+        let (split, problems) = Self::read_leniently_with(folder, name, boxes)?;
         Error::unless_empty(problems)?;
         Ok(split)
     }
@@ -61,8 +70,17 @@ impl Split {
     /// Reads the valid records, and lists the problems of the others. A problem with the file as
     /// a whole, such as having no valid record, is an error.
     pub fn read_leniently(folder: &Path, name: &str) -> Result<(Self, Vec<Problem>)> {
+        Self::read_leniently_with(folder, name, &DefaultBoxes::Folder)
+    }
+
+    /// The same, with these `boxes` for the records that list no objects.
+    pub fn read_leniently_with(
+        folder: &Path,
+        name: &str,
+        boxes: &DefaultBoxes,
+    ) -> Result<(Self, Vec<Problem>)> {
         let path = file_of(folder, name);
-        let (mut reader, mut lines_by_id) = (Reader::open(&path, folder)?, HashMap::new());
+        let (mut reader, mut lines_by_id) = (Reader::open(&path, folder, boxes)?, HashMap::new());
         let (mut records, mut problems, mut left_out) = (Vec::new(), Vec::new(), 0);
         while !records.is_empty() || problems.len() < HOPELESS_PROBLEMS {
             let some = reader.next_few()?;
@@ -84,7 +102,47 @@ impl Split {
             Error::unless_empty(problems)?;
             return Err(Problem::new(&path, "holds no questions").into());
         }
+        labels::check(&records, &problems, &path)?;
+        let mut detectors =
+            records.iter().filter_map(|record| Some(&record.detected.as_ref()?.detector));
+        if detectors.next().is_some_and(|first| detectors.any(|other| other != first)) {
+            let message = "has lines of several detectors or thresholds; run `detect --data` again";
+            return Err(Problem::new(&crate::Detections::file(folder), message).into());
+        }
         Ok((Self::new(name.into(), folder.into(), records, left_out), problems))
+    }
+
+    /// One question that is in no file.
+    pub fn of_question(record: Record) -> Self {
+        Self::new("ask".into(), PathBuf::new(), vec![record], 0)
+    }
+
+    /// Whether a split's file is a plain dataset's, judged by its first lines.
+    pub fn is_plain_file(folder: &Path, name: &str) -> bool {
+        let (path, none) = (file_of(folder, name), DefaultBoxes::Detected(Default::default()));
+        Reader::open(&path, folder, &none).is_ok_and(|reader| reader.detections.is_some())
+    }
+
+    /// Where its boxes come from.
+    pub fn box_origin(&self) -> BoxOrigin {
+        if self.records.iter().any(Record::is_on_grid) {
+            return BoxOrigin::Grid;
+        }
+        let detected = self.records.iter().find_map(|record| record.detected.as_ref());
+        detected.map_or(BoxOrigin::Annotated, |own| BoxOrigin::Detected(own.detector.clone()))
+    }
+
+    /// Whether any sentence tags an object.
+    pub fn has_tags(&self) -> bool {
+        self.records
+            .iter()
+            .flat_map(Record::sentences)
+            .any(|sentence| sentence.tagged().next().is_some())
+    }
+
+    /// Whether all its rationales are copies of the answers, as in GD-VCR.
+    pub fn has_copied_rationales(&self) -> bool {
+        self.records.iter().all(|record| record.rationale_choices == record.answer_choices)
     }
 
     /// The split as if its file lacked these questions: the others and their images are numbered
@@ -139,7 +197,7 @@ impl Split {
     /// Whether the split is generated scenes, judged by its first valid record.
     pub fn is_generated(folder: &Path, name: &str) -> bool {
         let path = file_of(folder, name);
-        let Ok(mut reader) = Reader::open(&path, folder) else { return false };
+        let Ok(mut reader) = Reader::open(&path, folder, &DefaultBoxes::Grid) else { return false };
         let batches = std::iter::from_fn(|| reader.next_few().ok().filter(|some| !some.is_empty()));
         let first = batches.flatten().take(HOPELESS_PROBLEMS).find_map(Result::ok);
         first.is_some_and(|record| Scenes::has_made(&record))

@@ -8,7 +8,7 @@ use super::SPLITS;
 use super::lines::Lines;
 use super::rows::Rows;
 use crate::dataset::record::plain;
-use crate::{Detections, Problem, Record, Result};
+use crate::{DefaultBoxes, Detections, Problem, Record, Result};
 
 /// Lines that are parsed side by side. With the limit on a line, this bounds the memory in use.
 const LINES_AT_ONCE: usize = 128;
@@ -27,8 +27,8 @@ pub fn file_of(folder: &Path, name: &str) -> PathBuf {
 pub struct Reader<'a> {
     path: &'a Path,
     format: Format<'a>,
-    /// Present for a plain dataset.
-    detections: Option<Detections>,
+    /// Present for a plain dataset, with whether a record that they lack gets the grid.
+    pub detections: Option<(Detections, bool)>,
 }
 
 enum Format<'a> {
@@ -37,7 +37,7 @@ enum Format<'a> {
 }
 
 impl<'a> Reader<'a> {
-    pub fn open(path: &'a Path, folder: &Path) -> Result<Self> {
+    pub fn open(path: &'a Path, folder: &Path, boxes: &DefaultBoxes) -> Result<Self> {
         let (format, is_plain) = if path.extension().is_some_and(|ending| ending == "csv") {
             (Format::Rows(Rows::open(path)?.into()), true)
         } else {
@@ -45,11 +45,7 @@ impl<'a> Reader<'a> {
             let is_plain = first.find_map(|line| plain::is_plain(line.json(path).ok()?));
             (Format::Lines(Lines::open(path)?), is_plain == Some(true))
         };
-        Ok(Self {
-            path,
-            format,
-            detections: is_plain.then(|| Detections::read(folder)).transpose()?,
-        })
+        Ok(Self { path, format, detections: is_plain.then(|| boxes.resolve(folder)).transpose()? })
     }
 
     /// The next few records, and none at the end. Only what is wrong with the file as a whole is

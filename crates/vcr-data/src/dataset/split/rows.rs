@@ -3,16 +3,27 @@
 use std::path::Path;
 
 use csv::StringRecord;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
+use super::lists::list;
 use crate::dataset::record::plain::{CHOICES, Text};
 use crate::files::table::{Header, Table};
 use crate::{Object, Problem, Result, files};
 
-/// Far deeper than a list of objects, and far from the end of a thread's stack.
-const MAX_DEPTH: usize = 64;
+const KEYS: [&str; 12] = [
+    "id",
+    "image",
+    "question",
+    "answers",
+    "answer",
+    "answer_index",
+    "answer_text",
+    "rationales",
+    "rationale",
+    "rationale_index",
+    "rationale_text",
+    "objects",
+];
 
 type Json = Result<Vec<u8>, Problem>;
 type Fields = Result<Map<String, Value>, Problem>;
@@ -36,9 +47,7 @@ impl<'a> Rows<'a> {
         files::open(path)?;
         let mut table = Table::open(path, ["question", "image"])?;
         let (header, mut keys) = (table.header(&["question"])?, Vec::new());
-        for key in
-            ["id", "image", "question", "answers", "answer", "rationales", "rationale", "objects"]
-        {
+        for key in KEYS {
             let numbered = |number| format!("{}_{number}", key.trim_end_matches('s'));
             let is_list = matches!(key, "answers" | "rationales");
             if is_list && !header.has(key) && header.has(&numbered(1)) {
@@ -98,6 +107,7 @@ fn value(key: &str, cell: &str) -> Result<Value, String> {
     match key {
         "id" | "image" | "question" => Ok(cell.into()),
         _ if cell.is_empty() => Ok(if key == "answers" { json!([]) } else { Value::Null }),
+        "answer_text" | "rationale_text" => Ok(cell.into()),
         "answers" | "rationales" => list::<Text>(cell, r#"["Yes.", "No."]"#),
         "objects" => list::<Object>(cell, r#"[{"name": "dog", "box": [x1, y1, x2, y2]}]"#),
         _ => match cell.replacen(',', ".", 1).parse::<f64>() {
@@ -107,22 +117,4 @@ fn value(key: &str, cell: &str) -> Result<Value, String> {
             }
         },
     }
-}
-
-/// JSON5 also covers the way that Python prints a list, which is how pandas saves one.
-fn list<T: DeserializeOwned + Serialize>(cell: &str, example: &str) -> Result<Value, String> {
-    let mut depths = cell.bytes().scan(0usize, |depth, byte| {
-        *depth = (*depth + usize::from(b"[{".contains(&byte)))
-            .saturating_sub(b"]}".contains(&byte).into());
-        Some(*depth)
-    });
-    if depths.any(|depth| depth > MAX_DEPTH) {
-        return Err(format!(
-            "nests brackets more than {MAX_DEPTH} deep; write a list such as {example}"
-        ));
-    }
-    let items = json5::from_str::<Vec<T>>(cell);
-    items
-        .map(|items| json!(items))
-        .map_err(|error| format!("{error}; write a list such as {example}"))
 }

@@ -3,14 +3,12 @@
 //! The template is rendered once, around placeholders, and cut at its special tokens. A user's text
 //! then goes into the gaps, so nothing in it can become a special token.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
 use serde_json::{Value, json};
 use tokenizers::Tokenizer;
 
-use crate::encoders::read_json;
+use super::template::Template;
 use crate::{Error, Result};
 
 const IMAGE: &str = "<image>";
@@ -18,8 +16,8 @@ const IMAGE: &str = "<image>";
 const FOLLOW_UP: &str = "How can you tell?";
 /// Stand for the question and the answer.
 const PLACEHOLDERS: [&str; 2] = ["\u{e000}", "\u{e001}"];
-/// Steps of a template. A real one takes a few hundred.
-const FUEL: u64 = 100_000;
+/// Shows what a template does to a user's text.
+const PROBE: &str = " \u{e002}A b, \"1\"\n<é>.\n";
 
 /// What the decoder reads at one place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,14 +43,10 @@ pub struct Chat {
     prompts: [Vec<Part>; 3],
     /// What comes between that and the reply's text.
     lead: String,
+    /// Whether the template strips the white space around a question, and around an answer.
+    strips: [bool; 2],
     /// The token that ends a reply.
     pub end: u32,
-}
-
-/// The file in a SmolVLM's `folder` that `transformers` takes the chat template from.
-pub(super) fn template_file(folder: &Path) -> PathBuf {
-    let own = ["chat_template.jinja", "chat_template.json"].map(|name| folder.join(name));
-    own.into_iter().find(|file| file.exists()).unwrap_or(folder.join("tokenizer_config.json"))
 }
 
 impl Chat {
@@ -61,14 +55,15 @@ impl Chat {
         let path = folder.join("tokenizer.json");
         let mut tokenizer =
             read_tokenizer(&path, ids).map_err(|error| Error::file(&path, error))?;
-        let path = template_file(folder);
-        let template = read_template(&path)?;
-        let [blank, question, follow_up, answered] = conversations().map(|(messages, is_open)| {
-            let text = render(&template, messages, is_open)?;
-            cut_at_special_tokens(&tokenizer, &text, image_tokens)
-        });
+        let template = Template::read(folder)?;
+        let path = &template.path;
+        let [blank, question, follow_up, answered] =
+            conversations(PLACEHOLDERS).map(|(messages, is_open)| {
+                let text = template.render(messages, is_open)?;
+                cut_at_special_tokens(&tokenizer, &text, image_tokens)
+            });
         let checked = |parts: tokenizers::Result<_>| {
-            parts.map_err(|error| Error::file(&path, format!("the chat template fails: {error}")))
+            parts.map_err(|error| Error::file(path, format!("the chat template fails: {error}")))
         };
         let prompts = [checked(blank)?, checked(question)?, checked(follow_up)?];
         let has_image =
@@ -78,25 +73,32 @@ impl Chat {
         else {
             let fault =
                 "the chat template must place the image, and end a reply with a special token";
-            return Err(Error::file(&path, fault));
+            return Err(Error::file(path, fault));
         };
+        let changes = "the chat template changes a turn's text by more than stripping it, which is not supported";
+        let strips = strips(&template).ok_or_else(|| Error::file(path, changes))?;
         tokenizer.set_encode_special_tokens(true);
-        Ok(Self { tokenizer, prompts, lead, end })
+        Ok(Self { tokenizer, prompts, lead, strips, end })
     }
 
     /// The prompt after so many `turns`: none, a question, or a question and its answer.
     pub fn prompt(&self, turns: &[&[Part]]) -> Vec<Token> {
+        let turns = Vec::from_iter(
+            turns.iter().zip(self.strips).map(|(parts, strips)| stripped(parts, strips)),
+        );
         self.encode(self.prompts[turns.len()].iter().flat_map(|part| {
             let is_here =
                 |placeholder: &&str| matches!(part, Part::Text(text) if text == placeholder);
             let turn = PLACEHOLDERS.iter().position(is_here);
-            turn.map_or(std::slice::from_ref(part), |turn| turns[turn])
+            turn.map_or(std::slice::from_ref(part), |turn| &turns[turn])
         }))
     }
 
     /// What follows a prompt, without the [`end`](Self::end).
     pub fn reply(&self, text: &[Part]) -> Vec<Token> {
-        self.encode([&Part::Text(self.lead.clone())].into_iter().chain(text))
+        self.encode(
+            [&Part::Text(self.lead.clone())].into_iter().chain(&stripped(text, self.strips[1])),
+        )
     }
 
     pub fn decode(&self, ids: &[u32]) -> String {
@@ -132,20 +134,11 @@ fn read_tokenizer(path: &Path, ids: usize) -> tokenizers::Result<Tokenizer> {
     Ok(tokenizer)
 }
 
-fn read_template(path: &Path) -> Result<String> {
-    if path.extension().is_some_and(|end| end == "jinja") {
-        let text = std::fs::read_to_string(path).map_err(|error| Error::file(path, error))?;
-        return Ok(text.trim_start_matches('\u{feff}').into());
-    }
-    let template = read_json(path)?["chat_template"].as_str().map(String::from);
-    template.ok_or_else(|| Error::file(path, "has no `chat_template`; name an Instruct model"))
-}
-
 /// The three prompts, and an answered question. The flag asks for the assistant's opening.
-fn conversations() -> [(Value, bool); 4] {
+fn conversations([question, answer]: [&str; 2]) -> [(Value, bool); 4] {
     let text = |text: &str| json!({"type": "text", "text": text});
-    let question = json!({"role": "user", "content": [{"type": "image"}, text(PLACEHOLDERS[0])]});
-    let answer = json!({"role": "assistant", "content": [text(PLACEHOLDERS[1])]});
+    let question = json!({"role": "user", "content": [{"type": "image"}, text(question)]});
+    let answer = json!({"role": "assistant", "content": [text(answer)]});
     let follow_up = json!({"role": "user", "content": [text(FOLLOW_UP)]});
     [
         (json!([]), true),
@@ -155,14 +148,33 @@ fn conversations() -> [(Value, bool); 4] {
     ]
 }
 
-fn render(template: &str, messages: Value, is_open: bool) -> tokenizers::Result<String> {
-    let mut environment = minijinja::Environment::new();
-    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-    environment.set_fuel(Some(FUEL));
-    let context = json!({"messages": messages, "add_generation_prompt": is_open});
-    // Python's Jinja reads every line ending as LF.
-    let template = template.replace("\r\n", "\n").replace('\r', "\n");
-    Ok(environment.render_str(&template, Serde(&context))?)
+/// Whether `template` strips a question's text, and an answer's; `None` if it does anything else.
+fn strips(template: &Template) -> Option<[bool; 2]> {
+    let render = |texts| {
+        let [.., (answered, _)] = conversations(texts);
+        template.render(answered, false).ok()
+    };
+    let (frame, found) = (render(PLACEHOLDERS)?, render([PROBE; 2])?);
+    [[false, false], [false, true], [true, false], [true, true]].into_iter().find(|strips| {
+        let [question, answer] = strips.map(|strips| if strips { PROBE.trim() } else { PROBE });
+        frame.replace(PLACEHOLDERS[0], question).replace(PLACEHOLDERS[1], answer) == found
+    })
+}
+
+/// White space is a part of its own, except for one space before a word.
+fn stripped(parts: &[Part], strips: bool) -> Vec<Part> {
+    let is_kept =
+        |part: &Part| !strips || !matches!(part, Part::Text(text) if text.trim().is_empty());
+    let (Some(first), Some(last)) =
+        (parts.iter().position(is_kept), parts.iter().rposition(is_kept))
+    else {
+        return Vec::new();
+    };
+    let mut parts = parts[first..=last].to_vec();
+    if let (true, Part::Text(text)) = (strips, &mut parts[0]) {
+        *text = text.trim_start().into();
+    }
+    parts
 }
 
 /// Each placeholder is a part of its own.

@@ -8,8 +8,9 @@ use burn::prelude::*;
 use vcr_data::batch::Units;
 
 use super::adapters::Adapter;
-use super::chat::{Chat, template_file};
+use super::chat::Chat;
 use super::llama::{Llama, LlamaConfig};
+use super::template::template_file;
 use super::{Frozen, IMAGE_TOKENS, Smolvlm, Tags};
 use crate::encoders::{ImageEncoder, ImageTokenizer, TokenGrid};
 use crate::error::require;

@@ -16,6 +16,7 @@ mod llama;
 mod maps;
 mod sequences;
 mod tags;
+mod template;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

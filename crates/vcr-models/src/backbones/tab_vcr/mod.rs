@@ -47,7 +47,7 @@ impl Default for TabVcrConfig {
 
 impl super::BuiltIn for TabVcrConfig {
     fn needs(&self) -> Needs {
-        Needs { has_maps: false, ..Needs::default() }
+        Needs { has_maps: false, has_batch_norm: true, ..Needs::default() }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Finding objects with [DETR](https://arxiv.org/abs/2005.12872).
 
 mod layers;
+mod size;
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -20,6 +21,7 @@ use crate::layers::{LayerNorm, exact_linear, linear};
 use crate::weights::Weights;
 use crate::{Error, Result};
 use layers::{Layer, final_norm, positions};
+use size::InputSize;
 
 const NAMES: [(&str, &str); 6] = [
     (r"^model\.backbone\.(conv_encoder\.)?model\.", ""),
@@ -89,6 +91,7 @@ pub fn check_detector_folder(folder: &Path) -> Result<()> {
 pub struct Detector<B: Backend> {
     config: Config,
     preprocessor: Preprocessor,
+    size: InputSize,
     resnet: ResNet<B>,
     projection: Linear<B>,
     encoder: Vec<Layer<B>>,
@@ -152,6 +155,7 @@ impl<B: Backend> Detector<B> {
                 .no_grad(),
             boxes: weights.load("bbox_predictor.layers.", [width, width, 4].map(dense))?.no_grad(),
             projection: projection.no_grad(),
+            size: InputSize::read(&preprocessor)?,
             config,
             preprocessor,
             resnet,
@@ -160,9 +164,9 @@ impl<B: Backend> Detector<B> {
 
     /// For each image, the objects whose score is above `threshold`, the surest first.
     pub fn detect(&self, images: &[RgbImage], threshold: f32) -> Vec<Vec<Detection>> {
-        let prepare = |image| (image, self.preprocessor.apply(image, self.input_size(image)));
+        let prepare = |image| (image, self.preprocessor.apply(image, self.size.of(image)));
         self.resnet.for_each(images, prepare, |(image, pixels)| {
-            let [probabilities, boxes] = self.forward(pixels, self.input_size(image));
+            let [probabilities, boxes] = self.forward(pixels, self.size.of(image));
             let sides = [image.width(), image.height()].map(|side| side as f32);
             let queries = probabilities.chunks(self.config.id2label.len() + 1).zip(boxes.chunks(4));
             let mut found = Vec::new();
@@ -202,19 +206,5 @@ impl<B: Backend> Detector<B> {
         let hidden = relu(linear(second, relu(linear(first, states.clone()))));
         [softmax(linear(&self.classes, states), 1), sigmoid(exact_linear(third, hidden))]
             .map(to_host)
-    }
-
-    /// `[height, width]`: the short side at its size, unless the long one would pass its limit.
-    fn input_size(&self, image: &RgbImage) -> [usize; 2] {
-        let size = |key: &str, default| {
-            self.preprocessor.size[key].as_f64().map_or(default, |side| side.min(4096.0))
-        };
-        let [height, width] = [image.height(), image.width()].map(f64::from);
-        let (short, long) = (height.min(width), height.max(width));
-        let new_short =
-            size("shortest_edge", 800.0).min(size("longest_edge", 1333.0) * short / long);
-        let sides =
-            [new_short.round(), new_short * long / short].map(|side| side.max(1.0) as usize);
-        if height <= width { sides } else { [sides[1], sides[0]] }
     }
 }

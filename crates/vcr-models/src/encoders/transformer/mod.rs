@@ -5,6 +5,7 @@
 mod config;
 mod patches;
 mod pooling;
+mod sentence_tokenizer;
 mod text;
 mod tokens;
 mod tower;
@@ -12,6 +13,7 @@ mod vision;
 
 pub(super) use config::FAMILIES;
 pub(crate) use pooling::box_coverage;
+pub use sentence_tokenizer::SentenceTokenizer;
 pub use text::{SentenceEncoder, check_sentence_folder};
 pub use tokens::ImageTokenizer;
 pub(crate) use tokens::TokenGrid;

@@ -5,13 +5,13 @@ use std::path::Path;
 use burn::nn::{Linear, LinearConfig};
 use burn::prelude::*;
 use serde_json::json;
-use tokenizers::{Tokenizer, TruncationParams};
 
+use super::SentenceTokenizer;
 use super::config::TowerConfig;
 use super::tower::{Tower, tokens_per_pass};
+use crate::Result;
 use crate::encoders::{read_json, require_values, to_host};
 use crate::layers::{linear, select_rows};
-use crate::{Error, Result};
 
 /// Refuses a folder whose `config.json` describes anything but a SigLIP with both towers. It needs
 /// no weights, so it can be called before they are downloaded.
@@ -25,8 +25,7 @@ pub fn check_sentence_folder(folder: &Path) -> Result<()> {
 /// lower case and padded to the full length, nothing is masked, and the last position is read.
 #[derive(Debug)]
 pub struct SentenceEncoder<B: Backend> {
-    tokenizer: Tokenizer,
-    padding: usize,
+    tokenizer: SentenceTokenizer,
     tokens: Tensor<B, 2>,
     positions: Tensor<B, 2>,
     tower: Tower<B>,
@@ -47,31 +46,14 @@ impl<B: Backend> SentenceEncoder<B> {
             .no_grad();
         drop(weights);
 
-        let path = folder.join("tokenizer.json");
-        let mut tokenizer =
-            Tokenizer::from_file(&path).map_err(|error| Error::file(&path, error))?;
-        let cut = TruncationParams { max_length: positions.dims()[0].max(2), ..Default::default() };
-        tokenizer
-            .with_padding(None)
-            .with_truncation(Some(cut))
-            .map_err(|error| Error::file(&path, error))?;
-        // A "</s>" that someone typed is text.
-        tokenizer.set_encode_special_tokens(true);
-        let named = read_json(&folder.join("tokenizer_config.json"))?["pad_token"].take();
-        let padding = named
-            .as_str()
-            .or(named["content"].as_str())
-            .and_then(|token| tokenizer.token_to_id(token));
-        let fits =
-            tokenizer.get_vocab(true).into_values().all(|id| (id as usize) < tokens.dims()[0]);
-        let Some(padding) = padding.filter(|_| fits) else {
-            return Err(Error::file(
-                &path,
-                "must be the model's own, with the `pad_token` of its tokenizer_config.json",
-            ));
-        };
+        let tokenizer = SentenceTokenizer::read(folder, positions.dims()[0], tokens.dims()[0])?;
         let tower = Tower::load(folder, &config, device)?;
-        Ok(Self { tokenizer, padding: padding as usize, tokens, positions, tower, head })
+        Ok(Self { tokenizer, tokens, positions, tower, head })
+    }
+
+    /// How it reads text.
+    pub fn tokenizer(&self) -> &SentenceTokenizer {
+        &self.tokenizer
     }
 
     /// Numbers per sentence.
@@ -82,12 +64,8 @@ impl<B: Backend> SentenceEncoder<B> {
     /// The row-major `[sentences, width]` vectors. A long sentence loses its end.
     pub fn encode(&self, sentences: &[String]) -> Vec<f32> {
         let [length, width] = self.positions.dims();
-        let ids = |sentence: &String| {
-            let encoding =
-                self.tokenizer.encode_fast(sentence.to_lowercase(), true).unwrap_or_default();
-            let ids = Vec::from_iter(encoding.get_ids().iter().map(|&id| id as usize));
-            ids.into_iter().chain(std::iter::repeat(self.padding)).take(length)
-        };
+        let ids =
+            |sentence: &String| self.tokenizer.ids(sentence).into_iter().map(|id| id as usize);
         let passes = sentences.chunks((tokens_per_pass::<B>() / length).max(1)).map(|pass| {
             let words = select_rows(self.tokens.clone(), pass.iter().flat_map(ids));
             let states =

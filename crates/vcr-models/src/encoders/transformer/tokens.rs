@@ -70,7 +70,7 @@ impl<B: Backend> ImageTokenizer<B> {
         let width = weights.shape(CONNECTOR).and_then(|shape| shape.first().copied()).unwrap_or(1);
         let connector = weights.of_shape(CONNECTOR, [width, inner * grid.merged.pow(2)], device)?;
         Ok(Self {
-            preprocessor: Preprocessor::read(folder)?,
+            preprocessor: Preprocessor::read(folder)?.require_square(config.image_size)?,
             tile: config.image_size,
             grid,
             patches: Patches::load(&weights, &config, device)?,

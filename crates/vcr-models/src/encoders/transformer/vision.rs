@@ -26,6 +26,8 @@ pub fn check_vision_folder(folder: &Path) -> Result<()> {
 #[derive(Debug)]
 pub struct VisionTransformer<B: Backend> {
     preprocessor: Preprocessor,
+    /// Pixels per side, of which a strip narrower than a patch is not seen.
+    side: usize,
     /// Patches per side.
     grid: usize,
     patches: Patches<B>,
@@ -52,10 +54,10 @@ impl<B: Backend> VisionTransformer<B> {
         let cropped = preprocessor.crop_size["height"]
             .as_u64()
             .filter(|side| (patch as u64..=2048).contains(side));
-        let (known, grid) = (
-            config.image_size / patch,
-            cropped.map_or(config.image_size, |side| side as usize) / patch,
-        );
+        let side = cropped.map_or(config.image_size, |side| side as usize);
+        let (known, grid) = (config.image_size / patch, side / patch);
+        let preprocessor =
+            if cropped.is_some() { preprocessor } else { preprocessor.require_square(side)? };
 
         let patches = Patches::load(&weights, &config, device)?;
         let (positions, summary) = if config.is_siglip() {
@@ -80,11 +82,11 @@ impl<B: Backend> VisionTransformer<B> {
         drop(weights);
         let (positions, tower) =
             (resize(positions, known, grid), Tower::load(folder, &config, device)?);
-        Ok(Self { preprocessor, grid, patches, positions, summary, tower })
+        Ok(Self { preprocessor, side, grid, patches, positions, summary, tower })
     }
 
     fn encode_pass(&self, images: &[AnnotatedImage]) -> Vec<Vec<f32>> {
-        let (width, side) = (self.width(), self.grid * self.patches.size);
+        let (width, side) = (self.width(), self.side);
         let preprocessor = &self.preprocessor;
         let embedded = self
             .patches

@@ -8,6 +8,7 @@ use std::sync::{Mutex, PoisonError};
 use fused_ops::math::exp;
 use fused_ops::{Matrix, Outputs, in_parallel};
 
+use super::branches::Branches;
 use super::narrow_heads;
 use super::rows::by_sequence;
 use crate::kernels::{Attention, Mask, unpack};
@@ -25,6 +26,13 @@ type Output<'a> = Mutex<&'a mut [f32]>;
 
 pub fn attention(attention: Attention, inputs: Vec<Matrix>) -> Outputs<Matrix> {
     let [input] = unpack(inputs);
+    match Branches::of(&attention) {
+        Some(branches) => branches.attend(attention, input, by_whole_sequences),
+        None => by_whole_sequences(attention, input),
+    }
+}
+
+fn by_whole_sequences(attention: Attention, input: Matrix) -> Outputs<Matrix> {
     let is_narrow = input.columns() == 3 * attention.heads * narrow_heads::WIDTH;
     if is_narrow && attention.ends.is_none() && attention.mask.is_none() {
         return narrow_heads::attention(attention.lengths, input);

@@ -2,6 +2,7 @@
 
 pub mod adapted;
 pub mod attention;
+mod branches;
 pub mod convolution;
 pub mod dense;
 pub mod fixed_point;

@@ -5,16 +5,18 @@ mod question;
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use burn::prelude::*;
-use vcr_data::batch::{Objects, Padding, TaskInput};
 use vcr_data::scenes::Scenes;
-use vcr_data::{AnnotatedImage, Object, Record, Sentence, Task, read_outlines};
+use vcr_data::{
+    AnnotatedImage, BoxOrigin, Object, Record, Sentence, Task, grid_cells, read_outlines,
+};
 use vcr_models::Backbone;
 
-use crate::inputs::{rounded, word_rows};
+use super::results::tie;
+use crate::inputs::{CheckedSplit, DataLoader, Features, reads_outlines};
 use crate::settings::{ObjectSettings, TextInput};
-use crate::{Trained, Verdict};
+use crate::{ObjectDetector, Trained, Verdict};
 pub use question::Question;
 
 /// Of an answer or a reason that a model writes.
@@ -46,27 +48,118 @@ impl Reply {
 }
 
 impl<B: Backend, M: Backbone<B>> Trained<B, M> {
-    /// Answers a question, computing its features on the spot.
+    /// Answers a question, computing its features on the spot. If it has no boxes, it gets such as
+    /// the run was trained on: a detector's, or the grid.
     pub fn ask(&self, question: &Question) -> Result<Reply> {
-        crate::backend::faults::checked::<B, _>(&self.device, || self.reply(question))
+        crate::backend::faults::checked::<B, _>(&self.device, || self.reply(question.clone()))
     }
 
-    /// Warns where a question is unlike any that the run has learnt from.
-    fn warn_if_unfamiliar(&self, image: &AnnotatedImage, record: &Record) {
-        let encoder = self.encoders.regions.as_ref().map(|(input, _)| input.name.as_str());
-        if encoder == Some(ObjectSettings::PIXELS)
-            && !Scenes::could_have_drawn(image, &record.objects)
+    fn reply(&self, mut question: Question) -> Result<Reply> {
+        ensure!(
+            self.encoders.regions.is_some() && self.settings.text.imported().is_none(),
+            "this run reads imported features, which cannot be computed for a new question"
+        );
+        let (mut record, mut image) = self.read(&question)?;
+        self.warn_of_unknown_words(&record);
+        let features = Features::in_memory(&self.encoders, &self.settings);
+        let load = |record: &Record| {
+            let split = CheckedSplit::of_question(record.clone(), image.clone());
+            self.loader(features.examples(split, self.text.clone())?)
+        };
+        // What the model writes becomes the task's only choice, which gives it a map.
+        let write = |record: &mut Record, task| {
+            // A batch has a row for each choice, and writing reads only what comes before that.
+            *choices_of(record, task) = vec![Sentence::from_text("?")];
+            let input = self.on(&load(record)?).input(&[0], task, None)?;
+            let written = self.networks.for_task(task).generate(&input, MOST_TOKENS);
+            let remedy = if task == Task::Answer {
+                "give two or more answers"
+            } else {
+                "leave out --explain, or give rationales to choose from"
+            };
+            let text = written
+                .with_context(|| {
+                    format!("only a language model such as `smolvlm` writes text; {remedy}")
+                })?
+                .remove(0);
+            ensure!(!text.is_empty(), "the model has written nothing; give it two or more choices");
+            let sentence = record.with_tags(&text);
+            *choices_of(record, task) = vec![sentence.clone()];
+            Ok(sentence.to_string())
+        };
+        let judge = |loader: &DataLoader, task| {
+            let inference = self.on(loader);
+            let verdict =
+                inference.judge(&inference.input(&[0], task, None)?, &[0], task)?.remove(0);
+            if let Some(choices) = verdict.tied(loader.examples.split().records()[0].choices(task))
+            {
+                warning!("{}", tie(choices));
+            }
+            anyhow::Ok(verdict)
+        };
+
+        if question.answers.is_empty() {
+            question.answers.push(write(&mut record, Task::Answer)?);
+        }
+        let mut loader = load(&record)?;
+        let answers = judge(&loader, Task::Answer)?;
+        let task = Task::Rationale(answers.pick());
+        if question.rationales.is_empty() && question.wants_reason {
+            question.rationales.push(write(&mut record, task)?);
+            loader = load(&record)?;
+        }
+        let rationales =
+            (!question.rationales.is_empty()).then(|| judge(&loader, task)).transpose()?;
+
+        image.regions.truncate(1 + self.settings.objects.max_objects);
+        let objects = record.objects.iter().zip(&image.regions[1..]);
+        let objects = objects.map(|(name, &corners)| Object::new(name, corners)).collect();
+        Ok(Reply { answers, rationales, objects, question, image })
+    }
+
+    /// The question as a dataset's record, with its image and the boxes that the run is used to.
+    fn read(&self, question: &Question) -> Result<(Record, AnnotatedImage)> {
+        let (mut image, mut names) = question.read()?;
+        let knows_only_scenes = self.run.as_ref().is_some_and(|run| run.inputs.is_generated)
+            && self.settings.objects.encoder == ObjectSettings::PIXELS
+            && self.needs.region_encoder.is_none();
+        if knows_only_scenes {
+            ensure!(
+                Scenes::could_have_drawn(&image, &names),
+                "this run sees only the colours and edges of generated scenes, so its answer about any other picture would mean nothing; leave the run out, or train the preset `siglip` on photographs"
+            );
+            ensure!(
+                question.has_boxes,
+                "this run answers from a scene's boxes; name its metadata file with --boxes"
+            );
+        }
+        let detector = match self.box_origin().filter(|_| !question.has_boxes) {
+            None => None,
+            Some(BoxOrigin::Grid) => {
+                image.regions.extend(grid_cells(image.pixels.dimensions()));
+                return Ok((question.record(names)?.on_grid(), image));
+            }
+            Some(BoxOrigin::Annotated) => Some(None),
+            Some(BoxOrigin::Detected(settings)) => Some(Some(settings)),
+        };
+        if let Some(settings) = detector {
+            let detect = || {
+                question
+                    .clone()
+                    .with_detections(&ObjectDetector::<B>::new(settings, &self.device)?)?
+                    .read()
+            };
+            (image, names) = detect().context("this run answers from boxes, and detecting them failed; give them with --box or --boxes")?;
+        }
+        if let Some(boxes) =
+            question.boxes.as_ref().filter(|_| reads_outlines(&self.settings, &self.needs))
         {
-            warning!(
-                "this run sees only the colours and edges of generated scenes, so its answer about any other picture means nothing; train a preset such as `vanilla` on photographs"
-            );
+            image.outlines = read_outlines(boxes, names.len() - question.objects.len())?;
         }
-        self.warn_if_new_task(!record.rationale_choices.is_empty());
-        if record.objects.is_empty() && !self.needs.is_zero_shot {
-            warning!(
-                "there are no boxes, and this run has learnt to answer from boxes, so it may ignore the picture; give them with --boxes, or add --detect"
-            );
-        }
+        Ok((question.record(names)?, image))
+    }
+
+    fn warn_of_unknown_words(&self, record: &Record) {
         if self.needs.reads_text {
             return;
         }
@@ -93,122 +186,8 @@ impl<B: Backend, M: Backbone<B>> Trained<B, M> {
             );
         }
     }
-
-    fn reply(&self, question: &Question) -> Result<Reply> {
-        let ((mut image, names), mut question) = (question.read()?, question.clone());
-        let mut record = question.record(names)?;
-        self.warn_if_unfamiliar(&image, &record);
-        let most = self.settings.objects.max_objects;
-        if record.objects.len() > most {
-            warning!("`objects.max_objects` leaves out all but the first {most} boxes");
-            image.regions.truncate(1 + most);
-        }
-        let is_imported = self.settings.text.imported().is_some();
-        let Some((id, encoder)) = self.encoders.regions.as_ref().filter(|_| !is_imported) else {
-            bail!("this run reads imported features, which cannot be computed for a new question");
-        };
-        if let Some(boxes) = question.boxes.as_ref().filter(|_| encoder.needs_outlines()) {
-            image.outlines = read_outlines(boxes, record.objects.len() - question.objects.len())?;
-        }
-        let images = std::slice::from_ref(&image);
-        let features = encoder.encode(images);
-        id.check_sizes(&features, [image.regions.len() * encoder.width()].into_iter())?;
-        let entry = encoder.entry(&image, &features[0]);
-        let mut own_inputs = Vec::new();
-        for (id, encoder) in &self.encoders.images {
-            let (mut features, [rows, width]) = (encoder.encode(images), encoder.dims());
-            id.check_sizes(&features, [rows * width].into_iter())?;
-            own_inputs.push((&id.name, rounded(features.remove(0)), width));
-        }
-        let objects = Objects::new(
-            &[&entry],
-            encoder.width(),
-            Padding::Exact,
-            burn::tensor::DType::F32,
-            &self.device,
-        )
-        .with_classes([&record.objects[..image.regions.len() - 1]]);
-
-        let input_of = |record: &Record, task| {
-            let phrasings = record.phrasings(task);
-            let candidates: Vec<_> = phrasings
-                .iter()
-                .map(|phrasing| self.text.encode(phrasing, image.regions.len()))
-                .collect();
-            if candidates.iter().any(|candidate| candidate.is_cut) {
-                warning!("`text.max_pieces` cuts the text");
-            }
-            let mut input = TaskInput::new(objects.clone(), candidates, Padding::Exact);
-            if let Some((_, encoder)) = &self.encoders.words {
-                input = input.with_word_features(&word_rows(encoder, &phrasings), encoder.width());
-            }
-            if let Some((_, encoder)) = &self.encoders.sentences {
-                let texts = record.written_out(task);
-                let distinct = Vec::from_iter(BTreeSet::from_iter(texts.iter().flatten().cloned()));
-                let vectors = rounded(encoder.encode(&distinct));
-                let vector = |text: &Option<String>| {
-                    vectors
-                        .chunks(encoder.width())
-                        .nth(distinct.binary_search(text.as_ref()?).ok()?)
-                };
-                input = input
-                    .with_sentences(&Vec::from_iter(texts.iter().map(vector)), encoder.width());
-            }
-            for (name, entry, width) in &own_inputs {
-                input = input.with_image_input(name, &[entry], *width);
-            }
-            input
-        };
-        let judge = |record: &Record, task| {
-            let input = input_of(record, task);
-            let prediction = self.networks.for_task(task).forward(&input);
-            anyhow::Ok(Verdict::read_all(prediction, &input, [record], task)?.remove(0))
-        };
-        // What the model writes becomes the task's only choice, which gives it a map.
-        let write = |record: &mut Record, task| {
-            set_only_choice(record, task, "?");
-            let written =
-                self.networks.for_task(task).generate(&input_of(record, task), MOST_TOKENS);
-            let text = written
-                .context(
-                    "only a language model such as `smolvlm` writes text; give two or more choices",
-                )?
-                .remove(0);
-            ensure!(!text.is_empty(), "the model has written nothing; give it two or more choices");
-            set_only_choice(record, task, &text);
-            Ok(text)
-        };
-        if question.answers.is_empty() {
-            question.answers.push(write(&mut record, Task::Answer)?);
-        }
-        let answers = judge(&record, Task::Answer)?;
-        let task = Task::Rationale(answers.pick());
-        if question.rationales.is_empty() && question.wants_reason {
-            question.rationales.push(write(&mut record, task)?);
-        }
-        Ok(Reply {
-            rationales: (!question.rationales.is_empty())
-                .then(|| judge(&record, task))
-                .transpose()?,
-            answers,
-            objects: record
-                .objects
-                .iter()
-                .zip(&image.regions[1..])
-                .map(|(name, &corners)| Object::new(name, corners))
-                .collect(),
-            question,
-            image,
-        })
-    }
 }
 
-/// Brackets in `text` are no tags.
-fn set_only_choice(record: &mut Record, task: Task, text: &str) {
-    let choices = if task == Task::Answer {
-        &mut record.answer_choices
-    } else {
-        &mut record.rationale_choices
-    };
-    *choices = vec![Sentence::from_text(&text.replace('[', "(").replace(']', ")"))];
+fn choices_of(record: &mut Record, task: Task) -> &mut Vec<Sentence> {
+    if task == Task::Answer { &mut record.answer_choices } else { &mut record.rationale_choices }
 }

@@ -7,6 +7,7 @@ use burn::prelude::*;
 use vcr_data::{AnnotatedImage, Object, Record};
 
 use crate::ObjectDetector;
+use crate::inputs::detection::objects;
 
 const MOST_CHOICES: usize = 64;
 
@@ -16,6 +17,8 @@ pub struct Question {
     image: PathBuf,
     pub(super) boxes: Option<PathBuf>,
     pub(super) objects: Vec<Object>,
+    /// Whether it has been given any, or a detector has looked for them.
+    pub(crate) has_boxes: bool,
     pub(super) text: String,
     pub(super) answers: Vec<String>,
     pub(super) rationales: Vec<String>,
@@ -32,6 +35,7 @@ impl Question {
             image: image.into(),
             boxes: None,
             objects: Vec::new(),
+            has_boxes: false,
             text: text.into(),
             answers: owned(answers),
             rationales: Vec::new(),
@@ -42,12 +46,13 @@ impl Question {
 
     /// A VCR metadata file with the image's `boxes` and their `names`.
     pub fn with_boxes(self, metadata: impl Into<PathBuf>) -> Self {
-        Self { boxes: Some(metadata.into()), loaded: None, ..self }
+        Self { boxes: Some(metadata.into()), has_boxes: true, loaded: None, ..self }
     }
 
     /// More objects, numbered after those that it has.
     pub fn with_objects(mut self, objects: impl IntoIterator<Item = Object>) -> Self {
         self.objects.extend(objects);
+        self.has_boxes |= !self.objects.is_empty();
         self
     }
 
@@ -55,8 +60,7 @@ impl Question {
     pub(crate) fn with_detections<B: Backend>(self, detector: &ObjectDetector<B>) -> Result<Self> {
         let question = self.loaded()?;
         let found = detector.detect(&[question.image()?.0.pixels])?.remove(0);
-        let found = found.into_iter().map(|found| Object::new(found.name, found.corners));
-        Ok(question.with_objects(found))
+        Ok(Self { has_boxes: true, ..question.with_objects(objects(found)) })
     }
 
     /// Reads the image now, and only once.
@@ -103,13 +107,8 @@ impl Question {
     }
 
     pub(super) fn record(&self, names: Vec<String>) -> Result<Record> {
-        let hint = if names.is_empty() {
-            "; tags need the image's boxes, from --boxes, --box or --detect"
-        } else {
-            ""
-        };
         Record::from_text(names, &self.text, &self.answers, &self.rationales)
-            .map_err(|fault| anyhow!("{fault}{}", if fault.contains("tag") { hint } else { "" }))
+            .map_err(|fault| anyhow!(fault))
     }
 }
 

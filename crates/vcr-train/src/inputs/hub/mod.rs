@@ -34,6 +34,8 @@ impl<'a> Files<'a> {
         for &name in self.required {
             if name == "model.safetensors" {
                 names.extend(vcr_models::weight_files(folder)?);
+            } else if name == "preprocessor_config.json" {
+                names.push(vcr_models::encoders::preprocessor_file(folder).into());
             } else {
                 names.push(name.into());
             }
@@ -48,6 +50,12 @@ impl<'a> Files<'a> {
             names.iter().map(String::as_str).partition(|file| file.ends_with(".safetensors"));
         others.into_iter().try_for_each(&get)?;
         (self.check)(folder)?;
+        ensure!(
+            !self.required.contains(&"model.safetensors")
+                || !folder.join("adapter_config.json").exists(),
+            "{} has an adapter_config.json beside its weights, and such an adapter is not applied; merge it with PEFT's `merge_and_unload`, or move it away",
+            folder.display()
+        );
         weights.into_iter().try_for_each(get)
     }
 }

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use vcr_data::files::Fingerprint;
 use vcr_data::store::IMPORTED;
 use vcr_models::encoders::{
-    ImageModel, check_bert_folder, check_detector_folder, check_sentence_folder,
+    ImageModel, check_bert_folder, check_bert_tokenizer, check_detector_folder,
+    check_sentence_folder,
 };
 use vcr_models::{Frozen, Needs};
 
@@ -31,25 +32,28 @@ const SENTENCE_MODEL: Files = Files {
     ..Files::of(&["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"])
 };
 
-/// The folder of a DETR, which no run depends on.
-pub fn find_detector(name: &str) -> Result<PathBuf> {
-    Ok(hub::locate(name, None, Files { check: &check_detector_folder, ..WITH_PREPROCESSOR })?.0)
+pub fn find_detector(name: &str) -> Result<Artifact> {
+    Artifacts::default().find_model(
+        name,
+        "detr 1",
+        Files { check: &check_detector_folder, ..WITH_PREPROCESSOR },
+    )
 }
 
 /// The folder of `name`, a local one or a model on the hub, with these files in it.
-pub fn find_files(name: &str, files: &[&str]) -> Result<PathBuf> {
-    Ok(hub::locate(name, None, Files::of(files))?.0)
+pub fn find_files(name: &str, required: &[&str], optional: &[&str]) -> Result<PathBuf> {
+    Ok(hub::locate(name, None, Files { optional, ..Files::of(required) })?.0)
 }
 
 /// The `model_type` in a pretrained model's `config.json`.
 pub fn model_type(name: &str) -> Result<String> {
-    let file = find_files(name, &["config.json"])?.join("config.json");
+    let file = find_files(name, &["config.json"], &[])?.join("config.json");
     Ok(vcr_models::encoders::read_json(&file)?["model_type"].as_str().unwrap_or_default().into())
 }
 
 /// One encoder, tokeniser or set of weights, exactly.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Input {
+pub struct Artifact {
     pub name: String,
     /// The commit of a hub's model.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -76,7 +80,7 @@ pub enum Role {
     ImageInput(usize),
 }
 
-impl Input {
+impl Artifact {
     /// `recipe` names how the files are used. Stored runs rely on it: an encoder that computes
     /// something else is a new recipe beside the old one.
     pub fn of_files(name: &str, recipe: &str, files: &[PathBuf]) -> Result<Self> {
@@ -93,6 +97,12 @@ impl Input {
             path,
             role: Role::None,
         })
+    }
+
+    /// What names the stores of its features.
+    pub fn store_fingerprint(&self) -> String {
+        let is_corrected = self.path.is_dir() && vcr_models::encoders::was_misread(&self.path);
+        format!("{}{}", self.fingerprint, if is_corrected { "-2" } else { "" })
     }
 
     /// Its name without any `@revision`, if it is from the hub.
@@ -130,24 +140,25 @@ impl Input {
 /// All the files that a run depends on. A method that finds one takes it at the revision that `self` has recorded for its
 /// name, if any.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Sources {
+pub struct Artifacts {
     /// Of the regions, then of any words, sentences or image tokens, then of the backbone's own inputs.
-    pub encoders: Vec<Input>,
+    pub encoders: Vec<Artifact>,
     /// The weights that the backbone never trains.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub frozen: Option<Input>,
+    pub frozen: Option<Artifact>,
     /// Where the run's own copy came from, unless it was learnt.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub tokenizer: Option<Input>,
+    pub tokenizer: Option<Artifact>,
     /// The initial weights, unless they were random.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub start: Option<Input>,
+    pub start: Option<Artifact>,
 }
 
-impl Sources {
+impl Artifacts {
     /// Finds what every use of a run needs: its encoders and its frozen weights.
     pub fn find(&self, Settings { objects, text, .. }: &Settings, needs: &Needs) -> Result<Self> {
-        let own = |name: &str, files: Vec<_>| Input::of_files(name, &format!("own {name}"), &files);
+        let own =
+            |name: &str, files: Vec<_>| Artifact::of_files(name, &format!("own {name}"), &files);
         let regions = match &needs.region_encoder {
             Some((name, encoder)) => own(name, encoder.files())?,
             None => self.find_region_encoder(objects)?,
@@ -157,9 +168,12 @@ impl Sources {
             .as_ref()
             .map(|frozen| self.find_frozen(frozen, &text.model))
             .transpose()?;
+        if needs.reads_sentences && self.encoders.is_empty() && regions.path.is_dir() {
+            self.check_is_one_model(&regions, &text.model)?;
+        }
         let mut encoders = vec![(Role::Regions, regions)];
         if let Some(name) = text.imported() {
-            encoders.push((Role::None, Input::imported(name)));
+            encoders.push((Role::None, Artifact::imported(name)));
         } else if text.input == TextInput::Features {
             let recipe = format!("bert 1, {} pieces", text.max_pieces);
             encoders.push((Role::Words, self.find_model(&text.model, &recipe, BERT)?));
@@ -171,16 +185,34 @@ impl Sources {
         }
         let tower = needs.frozen.as_ref().and_then(|frozen| frozen.tower).zip(frozen.clone());
         if let Some((name, model)) = tower.filter(|_| objects.encoder != ObjectSettings::NONE) {
-            encoders.push((Role::Tower, Input { name: name.into(), ..model }));
+            encoders.push((Role::Tower, Artifact { name: name.into(), ..model }));
         }
         for (index, (name, encoder)) in needs.image_inputs.iter().enumerate() {
             encoders.push((Role::ImageInput(index), own(name, encoder.files())?));
         }
-        let encoders = encoders.into_iter().map(|(role, input)| Input { role, ..input }).collect();
+        let encoders =
+            encoders.into_iter().map(|(role, input)| Artifact { role, ..input }).collect();
         Ok(Self { encoders, frozen, ..Self::default() })
     }
 
-    fn find_frozen(&self, frozen: &Frozen, text_model: &str) -> Result<Input> {
+    /// The vectors of one SigLIP's images mean nothing beside another's text.
+    fn check_is_one_model(&self, images: &Artifact, text_model: &str) -> Result<()> {
+        let (folder, _) = self.locate(text_model, SENTENCE_MODEL)?;
+        let weights = |folder: &Path| {
+            let files = Vec::from_iter(
+                vcr_models::weight_files(folder)?.iter().map(|file| folder.join(file)),
+            );
+            anyhow::Ok(Artifact::of_files("", "", &files)?.fingerprint)
+        };
+        ensure!(
+            folder == images.path || weights(&folder)? == weights(&images.path)?,
+            "`objects.encoder` is {} and `text.model` is {text_model}, but both towers must be of one model; set them together with --model NAME",
+            images.name
+        );
+        Ok(())
+    }
+
+    fn find_frozen(&self, frozen: &Frozen, text_model: &str) -> Result<Artifact> {
         let name = frozen.model.as_deref().unwrap_or(text_model);
         let required = Vec::from_iter(frozen.files.iter().map(String::as_str));
         let check = &|folder: &Path| (frozen.inspect)(folder).map(drop);
@@ -188,32 +220,36 @@ impl Sources {
         let (path, revision) = self.locate(name, files)?;
         let files = files.names(&path)?.into_iter().map(|file| path.join(file));
         let files = Vec::from_iter(files.chain((frozen.inspect)(&path)?));
-        Ok(Input { path, revision, ..Input::of_files(name, frozen.recipe, &files)? })
+        Ok(Artifact { path, revision, ..Artifact::of_files(name, frozen.recipe, &files)? })
     }
 
-    pub fn find_bert(&self, name: &str) -> Result<Input> {
+    pub fn find_bert(&self, name: &str) -> Result<Artifact> {
         self.find_model(name, "bert", BERT)
     }
 
-    pub fn find_tokenizer(&self, name: &str) -> Result<Input> {
-        let found = self.find_model(name, "tokenizer", Files::of(&["tokenizer.json"]))?;
-        Ok(Input { path: found.path.join("tokenizer.json"), ..found })
+    pub fn find_tokenizer(&self, name: &str) -> Result<Artifact> {
+        let found = self.find_model(
+            name,
+            "tokenizer",
+            Files { check: &check_bert_tokenizer, ..Files::of(&["tokenizer.json"]) },
+        )?;
+        Ok(Artifact { path: found.path.join("tokenizer.json"), ..found })
     }
 
-    fn find_region_encoder(&self, objects: &ObjectSettings) -> Result<Input> {
+    fn find_region_encoder(&self, objects: &ObjectSettings) -> Result<Artifact> {
         let name = objects.encoder.as_str();
         if let Some(name) = objects.imported() {
-            return Ok(Input::imported(name));
+            return Ok(Artifact::imported(name));
         }
         if objects.is_built_in() {
-            return Input::of_files(name, &format!("{name} 1"), &[]);
+            return Artifact::of_files(name, &format!("{name} 1"), &[]);
         }
         if Path::new(name).is_file() || name.ends_with(".model") {
             ensure!(
                 objects.pooling == Pooling::Mask,
                 "`objects.encoder` names a file, as only VL-BERT's CNN does; set `objects.pooling=mask`, or name a ResNet's folder"
             );
-            return Input::of_files(name, "masked caffe 1", &[name.into()]);
+            return Artifact::of_files(name, "masked caffe 1", &[name.into()]);
         }
         let (folder, _) = self.locate(name, IMAGE_MODEL)?;
         match (ImageModel::of(&folder)?, objects.pooling) {
@@ -226,10 +262,10 @@ impl Sources {
         }
     }
 
-    fn find_model(&self, name: &str, recipe: &str, files: Files) -> Result<Input> {
+    fn find_model(&self, name: &str, recipe: &str, files: Files) -> Result<Artifact> {
         let (path, revision) = self.locate(name, files)?;
         let files: Vec<_> = files.names(&path)?.iter().map(|file| path.join(file)).collect();
-        Ok(Input { path, revision, ..Input::of_files(name, recipe, &files)? })
+        Ok(Artifact { path, revision, ..Artifact::of_files(name, recipe, &files)? })
     }
 
     fn locate(&self, name: &str, files: Files) -> Result<(PathBuf, Option<String>)> {
