@@ -26,13 +26,16 @@ jobs:
   tutorial:
     runs-on: ubuntu-latest
     container: rust:1.95-bookworm
-    timeout-minutes: 40
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v7
+        with:
+          fetch-depth: 0
       - uses: Swatinem/rust-cache@v2
         with:
           cache-directories: ~/.cache/huggingface
       - run: cargo test --locked --release -p vcr-train --test suite -- --ignored tutorial
+      - run: .ci/released-examples --run
 
   burn22:
     runs-on: ubuntu-latest

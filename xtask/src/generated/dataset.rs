@@ -51,7 +51,9 @@ impl Dataset {
         let images = folder.join("vcr1images");
         fs::create_dir_all(images.join(split))?;
         let mut lines = BufWriter::new(File::create(folder.join(format!("{split}.jsonl")))?);
-        let mut draw = Draw { random: ChaCha8Rng::seed_from_u64(0), lengths: self.lengths };
+        // Training refuses a val split that repeats its questions.
+        let seed = u64::from(split != "train");
+        let mut draw = Draw { random: ChaCha8Rng::seed_from_u64(seed), lengths: self.lengths };
         let (jpeg, mut objects, mut written) = (self.jpeg()?, 0, 0);
         for question in 0..self.questions {
             let image = (question as f64 / QUESTIONS_PER_IMAGE) as usize;

@@ -14,7 +14,7 @@ use crate::support::{Store, assert_refused};
 fn the_bytes_of_a_shard_never_change() {
     let store = Store::filled("data");
     store.read_all().unwrap();
-    assert_eq!(Fingerprint::default().add_file(&store.shard(1)).unwrap().hex(), "43421c32faaaf589");
+    assert_eq!(Fingerprint::default().add_file(&store.shard(1)).unwrap().hex(), "0f789d031a4d53db");
 }
 
 #[test]

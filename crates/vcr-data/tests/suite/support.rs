@@ -186,9 +186,13 @@ impl Store {
     pub fn drop_entry_checksums(&self, number: usize) {
         use safetensors::SafeTensors;
         let bytes = std::fs::read(self.shard(number)).unwrap();
-        let notes = SafeTensors::read_metadata(&bytes).unwrap().1.metadata().clone();
         let tensors = SafeTensors::deserialize(&bytes).unwrap();
         let kept = ["values", "offsets"].map(|name| (name, tensors.tensor(name).unwrap()));
+        let sum = vcr_data::files::Fingerprint::default()
+            .add(kept[1].1.data())
+            .add(kept[0].1.data())
+            .hex();
+        let notes = Some([("checksum".into(), sum)].into());
         std::fs::write(self.shard(number), safetensors::serialize(kept, notes).unwrap()).unwrap();
     }
 }

@@ -9,6 +9,14 @@ use super::{Layer, unpack};
 /// `[batch, m, k] · [batch, k, n]`, with both factors cast to `factors`. The result is f32.
 pub struct Product {
     pub factors: DType,
+    /// Whether tensor cores may take the forward pass, which round f32 factors to TF32.
+    pub may_round: bool,
+}
+
+impl Product {
+    pub fn new(factors: DType) -> Self {
+        Self { factors, may_round: true }
+    }
 }
 
 impl Layer<3> for Product {

@@ -38,7 +38,9 @@ pub(crate) use lstm::BiLstm;
 pub(crate) use objects::ObjectRows;
 pub(crate) use packing::{MASKED, Packing, key_bias, padded_rows};
 pub use precision::Precision;
-pub(crate) use precision::{exact_product, narrow, product, product_type, widen};
+pub(crate) use precision::{
+    exact_product, narrow, product, product_type, unrounded_product, widen,
+};
 pub(crate) use pretrained::with_first_rows;
 pub(crate) use rows::{max_over_rows, select_rows, sum_rows};
 pub(crate) use sentences::{Sentences, Text};

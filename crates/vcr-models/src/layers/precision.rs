@@ -65,10 +65,15 @@ fn cast<B: Backend>(states: Tensor<B, 2>, dtype: DType) -> Tensor<B, 2> {
 
 /// A batch of matrix products in the current precision. The result is f32.
 pub fn product<B: Backend>(left: Tensor<B, 3>, right: Tensor<B, 3>) -> Tensor<B, 3> {
-    Product { factors: product_type() }.apply(vec![left, right])
+    Product::new(product_type()).apply(vec![left, right])
 }
 
 /// The same in f32, whatever the precision.
 pub fn exact_product<B: Backend>(left: Tensor<B, 3>, right: Tensor<B, 3>) -> Tensor<B, 3> {
-    Product { factors: DType::F32 }.apply(vec![left, right])
+    Product::new(DType::F32).apply(vec![left, right])
+}
+
+/// The same without TF32's rounding, for a small product whose values are then magnified.
+pub fn unrounded_product<B: Backend>(left: Tensor<B, 3>, right: Tensor<B, 3>) -> Tensor<B, 3> {
+    Product { factors: DType::F32, may_round: false }.apply(vec![left, right])
 }

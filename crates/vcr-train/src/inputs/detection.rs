@@ -107,6 +107,7 @@ impl<B: Backend> ObjectDetector<B> {
 
         let progress = Progress::new("detecting objects", missing.len(), "images");
         let (_deferral, mut saved) = (Deferral::begin(), Instant::now());
+        note!("{} images need their objects detected", missing.len());
         let outcome = missing.chunks(IMAGES_PER_PASS).try_for_each(|pass| {
             let read = |image| anyhow::Ok(AnnotatedImage::read(&data.join(image), None)?.0.pixels);
             let pixels = pass.par_iter().map(read).collect::<Result<Vec<_>>>()?;

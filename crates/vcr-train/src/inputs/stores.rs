@@ -154,8 +154,10 @@ impl<'a> StoreBuilder<'a> {
     ) -> Option<Self> {
         let (split, (id, encoder)) = (&checked.split, encoders.sentences.as_ref()?);
         let texts = split.distinct_sentences();
+        let is_corrected = texts.iter().any(|text| encoder.tokenizer().was_misread(text));
+        let fingerprint = format!("{}{}", id.fingerprint, if is_corrected { "-2" } else { "" });
         let manifest = Manifest::new("sentences", texts.len(), encoder.width())
-            .with_encoder(&id.name, &id.fingerprint)
+            .with_encoder(&id.name, &fingerprint)
             .with_data(&split.sentences_fingerprint());
         Some(Self {
             folder: features.join(manifest.folder_name()),

@@ -70,16 +70,11 @@ fn a_typed_question_is_answered_as_its_record_is() {
 }
 
 #[test]
-fn ask_needs_no_boxes_unless_a_tag_does() {
+fn ask_names_what_a_question_lacks() {
     let sandbox = Sandbox::trained(PRESETS[0]);
     let choices = "--answer red --answer blue";
-    let reply = json_of(&mut ask(&sandbox, &format!("{choices} --json"), "What is it?"));
-    let maps: [[f32; 1]; 2] = serde_json::from_value(reply["answers"]["maps"].clone()).unwrap();
-    assert!(maps.iter().all(|[whole_image]| (whole_image - 1.0).abs() < 1e-6), "{maps:?}");
-    assert_eq!(reply["rationale"], json!(null));
-
     for (options, question, word) in [
-        (choices, "What is [0]?", "--boxes"),
+        (choices, "What is it?", "--boxes"),
         (&format!("BOXES {choices}"), "What is [99]?", "99"),
         ("--answer red", "What is it?", "2 to 64 answers"),
     ] {
@@ -100,7 +95,7 @@ fn a_model_that_has_learnt_suffers_most_without_the_object_that_it_attends_to() 
 }
 
 #[test]
-fn ask_says_why_its_answer_may_mean_nothing() {
+fn ask_names_unknown_words_and_refuses_a_photograph_for_scenes() {
     let sandbox = Sandbox::trained(PRESETS[0]);
     let log = |mut command: Command| {
         String::from_utf8(crate::support::ended_with(0, &mut command).stderr).unwrap()
@@ -111,7 +106,8 @@ fn ask_says_why_its_answer_may_mean_nothing() {
     assert!(unknown.contains("training split: cooking\n"), "{unknown}");
 
     image::RgbImage::new(90, 60).save(sandbox.path("photo.webp")).unwrap();
-    let photo =
-        log(sandbox.command(&format!("ask run --image photo.webp --question What {choices}")));
-    assert!(photo.contains("generated scenes") && photo.contains("no boxes"), "{photo}");
+    sandbox.refuses(
+        &format!("ask run --image photo.webp --question What {choices}"),
+        &["generated scenes"],
+    );
 }

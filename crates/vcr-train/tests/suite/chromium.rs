@@ -49,6 +49,18 @@ impl Chromium {
         self.call("/execute/sync", json!({"script": format!("return {expression}"), "args": []}))
     }
 
+    pub fn holds(&self, condition: &str) {
+        assert_eq!(self.evaluate(condition), true, "{condition}");
+    }
+
+    pub fn press(&self, keys: &[&str]) {
+        let strokes = keys
+            .iter()
+            .flat_map(|key| ["keyDown", "keyUp"].map(|kind| json!({"type": kind, "value": key})));
+        let keyboard = json!({"type": "key", "id": "keyboard", "actions": Vec::from_iter(strokes)});
+        self.call("/actions", json!({"actions": [keyboard]}));
+    }
+
     /// Moves the mouse onto the first element that `selector` finds, and then does `more`.
     fn point_at(&self, selector: &str, more: &[Value]) {
         let element = self.evaluate(&format!(

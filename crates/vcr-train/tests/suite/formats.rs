@@ -1,10 +1,12 @@
 //! What each released format stored must open in every later release. Never regenerate these
 //! fixtures: add a folder for the next version beside them.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
+use vcr_data::store::{FeatureStore, Manifest};
 
+use crate::photographs::with_models;
 use crate::support::{Sandbox, assert_close, files};
 
 /// The last three have entries' checksums in their stores, and their settings in their checkpoints.
@@ -95,6 +97,99 @@ fn a_version_2_run_scores_the_same_and_finishes_its_cut_epoch() {
     assert_close(&entropies[..1], &entropies[1..], 1e-5);
     sandbox.json("train --out cut --data data --resume --set train.steps=0");
     assert!(sandbox.read("cut/metrics.jsonl").contains(r#"{"epoch":1,"step":3,"#));
+}
+
+/// The runs of version 2, each with its dataset.
+const RUNS_2: [(&str, &str); 4] =
+    [("siglip", "data"), ("smolvlm", "data"), ("words", "data"), ("grid", "plain")];
+
+/// These fixtures were made in `/fixture`, so their runs are told where they are now.
+fn version(number: u32) -> Sandbox {
+    let sandbox = with_models(version_1());
+    let formats = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/formats");
+    for number in 2..=number {
+        sandbox.copy_in(&formats.join(format!("v{number}")), ".");
+    }
+    let here = sandbox.path("").display().to_string().replace('\\', "/");
+    for (name, bytes) in files(&sandbox.path("")) {
+        if name.ends_with("config.toml") || name.ends_with("inputs.json") {
+            let text = String::from_utf8(bytes).unwrap().replace("/fixture/", &here);
+            sandbox.write(name.to_str().unwrap(), text);
+        }
+    }
+    sandbox
+}
+
+/// The probabilities in what `run` predicts today, and in what `stored` has predicted.
+fn predictions(sandbox: &Sandbox, run: &str, data: &str, stored: &str) -> [Vec<f64>; 2] {
+    let options = format!("--data {data} --features features-2 --split val --overwrite");
+    sandbox.json(&format!("predict {run} {options} --out today.csv"));
+    ["today", stored].map(|name| {
+        let rows = sandbox.read(&format!("{name}.csv"));
+        let cells = rows.lines().skip(1).flat_map(|row| row.split(',').skip(1));
+        cells.map(|cell| cell.parse().unwrap()).collect()
+    })
+}
+
+fn stores(sandbox: &Sandbox) -> Vec<PathBuf> {
+    files(&sandbox.path("features-2"))
+        .into_keys()
+        .filter(|name| name.ends_with("store.json"))
+        .collect()
+}
+
+#[test]
+fn version_2_runs_and_exports_predict_the_same_from_their_stores_and_resume() {
+    let sandbox = version(2);
+    let stored = stores(&sandbox);
+    for (run, data) in RUNS_2 {
+        let [today, then] = predictions(&sandbox, run, data, run);
+        assert_close(&today, &then, 1e-4);
+        sandbox.json(&format!(
+            "train --out {run} --data {data} --features features-2 --resume --epochs 2"
+        ));
+        assert_eq!(sandbox.lines(&format!("{run}/metrics.jsonl")).pop().unwrap()["epoch"], 2);
+    }
+    assert_eq!(stores(&sandbox), stored, "the features were computed again");
+
+    // The export names its local model `./smolvlm`.
+    std::fs::remove_dir_all(sandbox.path("smolvlm")).unwrap();
+    sandbox.copy_in(&sandbox.path("models/smolvlm"), "smolvlm");
+    let [today, then] = predictions(&sandbox, "export", "data", "smolvlm");
+    assert_close(&today, &then, 1e-4);
+}
+
+#[test]
+fn sentences_that_version_2_stored_from_respaced_text_are_computed_again() {
+    let sandbox = version(2);
+    let stored = stores(&sandbox);
+    let [today, then] = predictions(&sandbox, "respaced", "plain", "respaced");
+    assert_ne!(today, then);
+    let new = Vec::from_iter(stores(&sandbox).into_iter().filter(|store| !stored.contains(store)));
+    assert!(new.len() == 1 && new[0].to_string_lossy().starts_with("sentences-"), "{new:?}");
+    std::fs::remove_dir_all(sandbox.path("features-2")).unwrap();
+    assert_eq!(predictions(&sandbox, "respaced", "plain", "respaced")[0], today);
+    sandbox.json("train --out respaced --data plain --features features-2 --resume --epochs 2");
+}
+
+#[test]
+fn finished_studies_of_version_2_are_taken_as_they_are() {
+    let sandbox = version(2);
+    for (options, runs) in [("--out on-val --split val", 1), ("--out folds --folds 3", 3)] {
+        let outcome =
+            sandbox.json(&format!("study small.toml --data plain --features features-2 {options}"));
+        assert_eq!([&outcome["trained"], &outcome["skipped"]], [0, runs], "{options}");
+    }
+}
+
+#[test]
+fn imported_stores_of_version_2_open() {
+    let sandbox = version(2);
+    for store in ["regions-dbe912eea92f3055", "tags-753e75c93fdffd79"] {
+        let folder = sandbox.path("imported").join(store);
+        let store = FeatureStore::open(&folder, &Manifest::read(&folder).unwrap()).unwrap();
+        assert!(!store.entry(0).unwrap().is_empty());
+    }
 }
 
 #[test]

@@ -164,11 +164,11 @@ fn a_sharded_model_comes_by_name_and_then_needs_no_hub() {
     let offline =
         |arguments| json_of(hub.command(&sandbox, arguments, "home").env("HF_HUB_OFFLINE", "1"));
     assert_eq!(offline("eval run --json"), scores);
-    offline("export run --out peft --json");
+    offline("export run --out peft --peft --json");
     let config: serde_json::Value =
         serde_json::from_str(&sandbox.read("peft/adapter_config.json")).unwrap();
     assert_eq!([&config["base_model_name_or_path"], &config["revision"]], ["lab/chat", &commit(1)]);
-    assert!(sandbox.read("peft/README.md").contains("\nbase_model: [\"lab/chat\"]\n"));
+    assert!(sandbox.read("peft/README.md").contains("\nbase_model: \"lab/chat\"\n"));
 }
 
 #[test]

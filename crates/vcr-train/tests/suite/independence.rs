@@ -83,7 +83,7 @@ fn the_order_of_choices() {
 }
 
 #[test]
-fn among_tied_choices_the_first_counts_and_ties_are_reported() {
+fn a_tie_counts_as_a_guess_and_is_reported() {
     for preset in PRESETS.into_iter().chain([SMOLVLM]) {
         let sandbox = Sandbox::trained(preset);
         edit_each(|record| {
@@ -93,7 +93,7 @@ fn among_tied_choices_the_first_counts_and_ties_are_reported() {
         })(&sandbox);
         sandbox.predict();
         for scores in [sandbox.json("eval run"), sandbox.json("score val.csv --data data")] {
-            assert_eq!([&scores["q_a"], &scores["qa_r"]], [1.0, 0.0]);
+            assert_eq!([&scores["q_a"], &scores["qa_r"]], [0.25, 0.25]);
             assert_eq!(scores["ties"], 24);
         }
     }

@@ -1,10 +1,13 @@
 //! The product as its users meet it. One binary, because each takes long to link.
 
 mod alignment;
+mod as_given;
 mod attention;
 mod backbones;
 mod bad_input;
+mod box_origins;
 mod chromium;
+mod colours;
 mod comparisons;
 mod controls;
 mod formats;
@@ -12,10 +15,13 @@ mod formats;
 mod gpu;
 mod hub;
 mod independence;
+mod kept_files;
+mod model_folders;
 mod mutations;
 mod originals;
 mod own_inputs;
 mod page;
+mod page_reading;
 mod photographs;
 mod plain;
 mod precision;
@@ -33,6 +39,7 @@ mod studies;
 mod support;
 #[cfg(unix)]
 mod survival;
+mod true_scores;
 #[cfg(unix)]
 mod tutorial;
 mod users_files;

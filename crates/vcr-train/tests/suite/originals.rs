@@ -67,6 +67,14 @@ impl Original {
         Self::new(VL_BERT, Units::NamedPieces, prepare)
     }
 
+    /// For training, which refuses a val split that repeats its questions.
+    fn with_other_val(self) -> Self {
+        self.sandbox.edit_split("val", |records| {
+            records.iter_mut().for_each(|record| record["answer_choices"][0] = ["no"].into())
+        });
+        self
+    }
+
     fn load(&self, file: &str) -> (Model<Flex>, Loaded) {
         let (file, device) = (self.sandbox.path(file), Default::default());
         let _turn = seeded::<Flex>(&device);
@@ -167,7 +175,7 @@ fn a_fine_tuned_checkpoint_is_scored_without_training() {
 
 #[test]
 fn a_pre_trained_uniter_grows_its_tables_and_lists_what_it_lacks() {
-    let original = Original::uniter();
+    let original = Original::uniter().with_other_val();
     let tensors = original.tensors("uniter-pre-trained.pt");
     let types: Vec<_> =
         tensors["shared.embeddings.token_type_embeddings.weight"].1.chunks(16).collect();
@@ -190,7 +198,7 @@ fn a_pre_trained_uniter_grows_its_tables_and_lists_what_it_lacks() {
 
 #[test]
 fn a_villa_step_gives_its_gradient() {
-    let original = Original::uniter();
+    let original = Original::uniter().with_other_val();
     let files = ["uniter-fine-tuned.pt", "villa-gradient.pt"];
     let gap = |run: &str, options: &str| {
         // It takes one mean over both tasks, where we add their means.
@@ -252,8 +260,10 @@ fn vl_bert_gives_its_features_and_logits() {
 
 #[test]
 fn vl_berts_losses_give_its_gradient() {
-    let (original, files) =
-        (Original::vl_bert(), ["vl-bert-fine-tuned.model", "vl-bert-gradient.model"]);
+    let (original, files) = (
+        Original::vl_bert().with_other_val(),
+        ["vl-bert-fine-tuned.model", "vl-bert-gradient.model"],
+    );
     // That gradient and our features are stored in f16.
     assert!(original.gradient_gap("same", files, 1.0, "") < 3e-3);
     assert!(original.gradient_gap("other", files, 1.0, "--set model.class_loss=0.5") > 3e-2);
@@ -261,7 +271,7 @@ fn vl_berts_losses_give_its_gradient() {
 
 #[test]
 fn a_checkpoint_that_does_not_fit_is_refused_and_never_run() {
-    let sandbox = Original::uniter().sandbox;
+    let sandbox = Original::uniter().with_other_val().sandbox;
     let train =
         |file: &str| format!("train --data data --out run --config tiny.toml --init {file}");
     sandbox.refuses(&train("uniter-fine-tuned.pt --set model.layers=3"), &["model.layers=2"]);
@@ -338,19 +348,15 @@ fn villas_names_load_as_uniters() {
 
 #[test]
 fn a_vl_bert_without_a_pooler_takes_berts() {
-    let Original { sandbox, .. } = Original::vl_bert();
+    let Original { sandbox, .. } = Original::vl_bert().with_other_val();
     let whole = std::fs::read(sandbox.path("vl-bert-pre-trained.model")).unwrap();
     sandbox.write("bare.model", renamed(whole, "module.vlbert.pooler.", "module.vlbert.unused."));
     let train = "train --data data --config tiny.toml --init bare.model --epochs 1 \
         --set objects.encoder=vl-bert-fine-tuned.model --set optimizer.learning_rate=1e-30";
-    let log = sandbox.log(&format!("{train} --out random"));
-    assert!(log.contains("has no weights") && log.contains("random: vlbert.pooler"), "{log}");
+    sandbox.refuses(&format!("{train} --out random"), &["has no weights", "text.model"]);
 
     sandbox.write("bert/config.json", "{}");
-    sandbox.write(
-        "bert/model.safetensors",
-        std::fs::read(sandbox.path("random/best.safetensors")).unwrap(),
-    );
+    sandbox.write("bert/model.safetensors", b"\x02\0\0\0\0\0\0\0{}");
     sandbox.edit_weights("bert/model.safetensors", |weights| {
         let pooler = [("weight", vec![8, 8]), ("bias", vec![8])].map(|(part, shape)| {
             let values = vec![0.25; shape.iter().product()];

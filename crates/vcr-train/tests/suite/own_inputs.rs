@@ -149,7 +149,8 @@ fn it_trains_resumes_and_is_evaluated() {
     let build = |shape: &_, frozen: &_| Own::<Flex>::new(shape, frozen, &device);
     let trained = run.load_declared(&device, lab.needs(), build).unwrap();
     let record = vcr_data::Split::read(&lab.0.path("data"), "val").unwrap().records()[0].clone();
-    let answers: Vec<_> = record.answer_choices.iter().map(ToString::to_string).collect();
+    let answers: Vec<_> =
+        record.answer_choices.iter().map(|own| vcr_data::Word::join(&record.words(own))).collect();
     let file = |name: &str| lab.0.path(&format!("data/vcr1images/{name}"));
     let question = Question::new(file(&record.img_fn), "What?", &answers)
         .with_boxes(file(&record.metadata_fn));

@@ -121,9 +121,7 @@ fn the_address_holds_what_is_shown_and_every_question_can_be_found() {
             "atob(document.querySelector('[download$={name:?}]').href.split(',')[1])"
         ))
     };
-    for (name, start) in
-        [("scores.csv", "table,variant"), (".tex", "\\begin{table"), (".svg", "<svg")]
-    {
+    for (name, start) in [("scores.csv", "table,variant"), (".tex", "% Needs"), (".svg", "<svg")] {
         assert!(saved(name).as_str().unwrap().starts_with(start), "{name}");
     }
     assert_eq!(browser.console(), [""; 0]);
@@ -138,7 +136,7 @@ fn the_address_holds_what_is_shown_and_every_question_can_be_found() {
 
 fn fits_a_phone(browser: &Chromium, page: &std::path::Path) {
     browser.open(page, 390);
-    let holds = |condition: &str| assert_eq!(browser.evaluate(condition), true, "{condition}");
+    let holds = |condition: &str| browser.holds(condition);
     holds("document.documentElement.scrollWidth <= 390");
     holds("document.querySelector('tbody th').getBoundingClientRect().width < 130");
     let labels_are_apart = "[...document.querySelectorAll('.photo svg')].every(svg => {
@@ -149,7 +147,9 @@ fn fits_a_phone(browser: &Chromium, page: &std::path::Path) {
         return squares.every(a => fits(a) && squares.every(b => a === b || !meet(a, b)));
     })";
     browser.click(".enlarge");
-    holds("document.querySelector('dialog[open] img').width >= 640");
+    holds(
+        "(width => width > 300 && width <= 390)(document.querySelector('dialog[open] img').width)",
+    );
     holds("document.querySelectorAll('dialog .label').length > 0");
     holds(labels_are_apart);
     assert!(browser.text("dialog figcaption").contains("[0] "));

@@ -192,7 +192,11 @@ fn a_bad_record_is_named_by_line_and_field() {
         (json!({"image": "../x.png"}), "image", "relative path"),
         (json!({"image": "none.png"}), "image", "none.png"),
         (json!({"question": " "}), "question", "is empty"),
-        (json!({"question": "Who is [0]?"}), "question", "out of range"),
+        (
+            json!({"question": "Who is [1]?", "objects": [{"name": "a", "box": [3, 3, 9, 9]}]}),
+            "question",
+            "out of range",
+        ),
         (json!({"question": ["Who"]}), "question", "expected text"),
         (json!({"answers": ["a"]}), "answers", "give 2 to 16"),
         (json!({"answers": vec!["a"; 17]}), "answers", "give 2 to 16"),

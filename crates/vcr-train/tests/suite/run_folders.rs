@@ -164,11 +164,15 @@ fn an_unfinished_run_is_called_so_wherever_it_is_scored() {
         "run/config.toml",
         sandbox.read("run/config.toml").replace("\nepochs = 1", "\nepochs = 2"),
     );
-    let ask = "ask run --image data/vcr1images/val/000000.jpg --question a --answer b --answer c";
+    let ask = "ask run --image data/vcr1images/val/000000.jpg --box star:3,3,20,20 --question a --answer b --answer c";
     for command in ["eval run", "predict run --out a.csv", "report whole run --out a.html", ask] {
         assert!(sandbox.log(command).contains("run is unfinished, at 1 of 2 epochs"), "{command}");
     }
     assert!(sandbox.read("a.html").contains("run (unfinished)"));
+    assert!(
+        sandbox.json("eval run")["unfinished"] == true
+            && sandbox.json("eval whole")["unfinished"].is_null()
+    );
     sandbox.remove("run/latest.safetensors");
     assert!(sandbox.log("eval run").contains("unfinished"));
 }
@@ -232,8 +236,8 @@ fn only_generated_scenes_are_scenes() {
     for split in vcr_data::SPLITS {
         sandbox.edit_split(split, |records| records[0]["objects"][0] = "person".into());
     }
-    let log = sandbox.refuses("train --data data --out real", &["resnet50"]);
-    assert!(log.contains("preset: vanilla"), "{log}");
+    let log = sandbox.refuses("train --data data --out real", &["google/siglip"]);
+    assert!(log.contains("preset: siglip"), "{log}");
     sandbox.json("report run --out page.html");
     assert!(!sandbox.read("page.html").contains("Generated scenes"));
 }
@@ -241,7 +245,7 @@ fn only_generated_scenes_are_scenes() {
 #[test]
 fn a_file_gets_the_format_of_its_name_and_replaces_nothing_unasked() {
     let sandbox = Sandbox::trained(PRESETS[0]);
-    let ask = "ask run --image data/vcr1images/val/000000.jpg --question a --answer b --answer c";
+    let ask = "ask run --image data/vcr1images/val/000000.jpg --box star:3,3,20,20 --question a --answer b --answer c";
     for (command, extension) in [
         ("report run --out x.csv", ".html"),
         ("predict run --out x.xlsx", ".csv"),

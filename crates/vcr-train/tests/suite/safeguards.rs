@@ -196,6 +196,7 @@ fn if_that_persists_the_run_stops_with_its_checkpoint_intact() {
     let sandbox = Sandbox::new();
     let error = train_failing(&sandbox, 1.0, |step| step > 12).unwrap_err();
     assert!(error.to_string().contains("not finite"), "{error}");
-    let epoch: Value = serde_json::from_str(&sandbox.read("run/metrics.jsonl")).unwrap();
+    let mut epoch: Value = serde_json::from_str(&sandbox.read("run/metrics.jsonl")).unwrap();
+    epoch["val"]["unfinished"] = true.into();
     assert_eq!(sandbox.json("eval run"), epoch["val"]);
 }

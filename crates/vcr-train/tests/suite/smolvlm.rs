@@ -106,7 +106,9 @@ fn ask_needs_no_run_and_writes_what_it_is_not_given() {
     assert_close(&[numbers(&written["rationales"]["maps"]).iter().sum()], &[1.0], 1e-5);
     sandbox.refuses(&format!("ask run {ASK} --answer red"), &["2 to 64 answers"]);
     sandbox.train("other", "--epochs 1");
-    sandbox.refuses(&format!("ask other {ASK}"), &["smolvlm", "two or more choices"]);
+    let scene = "--image data/vcr1images/val/000000.jpg --boxes data/vcr1images/val/000000.json";
+    sandbox
+        .refuses(&format!("ask other {scene} --question why"), &["smolvlm", "two or more answers"]);
 }
 
 #[test]
@@ -143,7 +145,9 @@ fn heads_counts_the_hits_that_the_dumped_maps_have() {
 #[test]
 fn export_writes_each_networks_adapters_and_overwrites_nothing() {
     let sandbox = Sandbox::trained(SMOLVLM);
-    sandbox.json("export run --out peft");
+    assert!(sandbox.log("export run --out tokens").contains("--peft"));
+    assert!(!sandbox.path("tokens/adapter_config.json").exists());
+    sandbox.json("export run --out peft --peft");
     let (exported, own) = (
         sandbox.weights("peft/adapter_model.safetensors"),
         sandbox.weights("run/best.safetensors"),
@@ -152,11 +156,13 @@ fn export_writes_each_networks_adapters_and_overwrites_nothing() {
     assert!(exported.len() == 28 && exported[name] == own["shared.adapters.1.3.down"]);
     sandbox.refuses_and_keeps("peft", "export run --out peft", &["new or empty"]);
     train(&sandbox, "two", "--set train.share_networks=false");
-    sandbox.json("export two --out both");
-    assert_eq!(
-        files(&sandbox.path("both/answer")).len() + files(&sandbox.path("both/rationale")).len(),
-        4
-    );
+    sandbox.json("export two --out both --peft");
+    for task in ["answer", "rationale"] {
+        assert!(
+            files(&sandbox.path("both"))
+                .contains_key(&*std::path::Path::new(task).join("adapter_model.safetensors"))
+        );
+    }
 }
 
 #[test]

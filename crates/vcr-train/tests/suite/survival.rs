@@ -1,6 +1,6 @@
 //! Kills, signals, a full disk and a second process cost a run nothing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -44,17 +44,21 @@ fn keep_killing<T: PartialEq>(
     killed
 }
 
-/// Removes the one event file, and returns its messages without their times.
-fn take_events(files: &mut BTreeMap<PathBuf, Vec<u8>>) -> Vec<Vec<u8>> {
-    let name = files.keys().find(|name| name.to_str().unwrap().starts_with("events.out.tfevents"));
-    let bytes = files.remove(&name.unwrap().clone()).unwrap();
-    let (mut rest, mut messages) = (&bytes[..], Vec::new());
-    while let Some(&length) = rest.first_chunk() {
-        let end = 12 + u64::from_le_bytes(length) as usize;
-        messages.push(rest[12 + 9..end].to_vec());
-        rest = &rest[end + 4..];
+/// Removes the event files, and returns each step's messages without their times. A step that was
+/// taken again has written the same ones.
+fn take_events(files: &mut BTreeMap<PathBuf, Vec<u8>>) -> BTreeSet<Vec<u8>> {
+    let mut messages = BTreeSet::new();
+    for (_, bytes) in files.extract_if(.., |name, _| name.to_string_lossy().starts_with("events."))
+    {
+        let mut records = std::iter::successors(Some((&bytes[..0], &bytes[..])), |&(_, rest)| {
+            let end = 12 + u64::from_le_bytes(*rest.first_chunk()?) as usize;
+            Some((rest.get(12 + 9..end)?, rest.get(end + 4..)?))
+        });
+        // After the empty start, two records open a file.
+        records.nth(2);
+        messages.extend(records.map(|(message, _)| message.to_vec()));
     }
-    assert!(messages.len() > 4);
+    assert!(messages.len() > 2);
     messages
 }
 

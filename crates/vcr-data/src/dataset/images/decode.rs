@@ -33,6 +33,9 @@ pub(super) fn decode(path: &Path, digest: &mut Fingerprint) -> Result<(RgbImage,
     if reader.format() == Some(ImageFormat::Jpeg) && !reaches_end_marker(&bytes) {
         return Err(Problem::new(path, "the image is cut off").into());
     }
+    if reader.format() == Some(ImageFormat::Png) && has_damaged_chunk(&bytes) {
+        return Err(Problem::new(path, "the image is damaged; a checksum does not match").into());
+    }
     let mut limits = Limits::default();
     limits.max_alloc = Some(MAX_WORKING_BYTES);
     reader.limits(limits);
@@ -56,6 +59,23 @@ pub(super) fn decode(path: &Path, digest: &mut Fingerprint) -> Result<(RgbImage,
         pixels.pixels_mut().for_each(|pixel| pixel.0 = on_white(pixel.0));
     }
     Ok((DynamicImage::from(pixels).into_rgb8(), orientation))
+}
+
+/// The PNG decoder passes over an optional chunk with a wrong checksum, though one says what is transparent.
+fn has_damaged_chunk(png: &[u8]) -> bool {
+    let mut rest = &png[8..];
+    while let Some((length, after)) = rest.split_first_chunk()
+        && let Some((chunk, after)) =
+            after.split_at_checked(4 + u32::from_be_bytes(*length) as usize)
+        && let Some((checksum, after)) = after.split_first_chunk()
+        && !chunk.starts_with(b"IDAT")
+    {
+        if crc32fast::hash(chunk).to_be_bytes() != *checksum {
+            return true;
+        }
+        rest = after;
+    }
+    false
 }
 
 fn on_white(pixel @ [.., alpha]: [u8; 4]) -> [u8; 4] {

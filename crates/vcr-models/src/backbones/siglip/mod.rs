@@ -18,7 +18,7 @@ use burn::tensor::activation::relu;
 use vcr_data::batch::{InputShape, TaskInput};
 
 use crate::error::{require, require_dropout, require_size};
-use crate::layers::{dropout, exact_linear, exact_product, linear};
+use crate::layers::{dropout, exact_linear, exact_product, linear, unrounded_product};
 use crate::{Backbone, Needs, Prediction, Result, masked_softmax};
 use cues::{OBJECT_CUES, TEXT_CUES};
 
@@ -153,8 +153,10 @@ impl<B: Backend> Backbone<B> for Siglip<B> {
 
         // `[candidates, sentences, objects]`, of which the response's come last.
         let by_question = |rows: Tensor<B, 2>| rows.reshape([batch as i32, -1, vectors as i32]);
-        let cosines =
-            exact_product(by_question(sentences.clone()), by_question(objects.clone()).transpose());
+        let cosines = unrounded_product(
+            by_question(sentences.clone()),
+            by_question(objects.clone()).transpose(),
+        );
         let cosines = cosines.reshape([candidates, SENTENCES, count]) * SHARPNESS;
         let of_response = cosines.clone().narrow(1, 2, 1).reshape([batch, choices, count]);
 

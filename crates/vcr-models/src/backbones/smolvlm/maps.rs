@@ -11,14 +11,15 @@ use crate::layers::{MASKED, exact_product, select_rows, widen};
 /// A head that ignores the image still gets a map.
 const FLOOR: f32 = 1e-12;
 
-/// The replies' tokens as queries, and all tokens of their sequences as keys, padded per question.
+/// Each reply's tokens as queries, and its prompt's and its own as keys, padded to the longest.
 pub struct Readout<B: Backend> {
+    /// For each question, the rows of one reply after another.
     queries: Vec<Vec<usize>>,
     keys: Vec<Vec<usize>>,
-    /// `[batch, 1, queries, keys]`
+    /// `[batch, 1, choices × queries, keys]`
     bias: Tensor<B, 4>,
-    /// `[batch, 1, choices, queries]`: which reply each query is of.
-    replies: Tensor<B, 4>,
+    /// `[batch, 1, choices, queries]`: 0 for padding.
+    is_real: Tensor<B, 4>,
     /// Among the keys.
     image: std::ops::Range<usize>,
 }
@@ -31,24 +32,27 @@ impl<B: Backend> Readout<B> {
         round: impl Fn(usize) -> usize,
         device: &B::Device,
     ) -> Self {
-        let padded = |rows: fn(&Sequence) -> std::ops::Range<usize>| {
-            let longest = round(asked.iter().map(|own| rows(own).len()).fold(1, usize::max));
-            let pad =
-                |own| rows(own).chain(std::iter::repeat(rows(own).start)).take(longest).collect();
-            (asked.iter().map(pad).collect::<Vec<Vec<_>>>(), longest)
-        };
-        let (queries, height) = padded(|own| own.prompt.end..own.rows().end);
-        let (keys, width) = padded(Sequence::rows);
-        let (mut bias, mut replies) = (Vec::new(), Vec::new());
-        for (own, queries) in asked.iter().zip(&queries) {
-            for &query in queries {
-                let sees = |key: usize| key <= query && query < all.ends[key] as usize;
-                let keys = own.prompt.start..own.prompt.start + width;
-                bias.extend(keys.map(|key| if sees(key) { 0.0 } else { MASKED }));
-            }
-            for reply in &own.replies {
-                let rows = own.prompt.end..own.prompt.end + height;
-                replies.extend(rows.map(|row| f32::from(reply.contains(&row))));
+        let sizes = asked
+            .iter()
+            .flat_map(|own| own.replies.iter().map(|reply| (own.prompt.len(), reply.len())));
+        let height = round(sizes.clone().map(|(_, reply)| reply).fold(1, usize::max));
+        let width = round(sizes.map(|(prompt, reply)| prompt + reply).fold(1, usize::max));
+        let (mut queries, mut keys) =
+            (vec![Vec::new(); asked.len()], vec![Vec::new(); asked.len()]);
+        let (mut bias, mut is_real) = (Vec::new(), Vec::new());
+        for (question, Sequence { prompt, replies }) in asked.iter().enumerate() {
+            let padding = std::iter::repeat(prompt.start);
+            for reply in replies {
+                queries[question].extend(reply.clone().chain(padding.clone()).take(height));
+                keys[question]
+                    .extend(prompt.clone().chain(reply.clone()).chain(padding.clone()).take(width));
+                for query in 0..height {
+                    is_real.push(f32::from(query < reply.len()));
+                    bias.extend(
+                        (0..width)
+                            .map(|key| if key <= prompt.len() + query { 0.0 } else { MASKED }),
+                    );
+                }
             }
         }
         let is_image = |token: &&(usize, Token)| matches!(token.1, Token::Image(_));
@@ -58,9 +62,12 @@ impl<B: Backend> Readout<B> {
         Self {
             queries,
             keys,
-            bias: Tensor::from_data(TensorData::new(bias, [batch, 1, height, width]), device),
-            replies: Tensor::from_data(
-                TensorData::new(replies, [batch, 1, choices, height]),
+            bias: Tensor::from_data(
+                TensorData::new(bias, [batch, 1, choices * height, width]),
+                device,
+            ),
+            is_real: Tensor::from_data(
+                TensorData::new(is_real, [batch, 1, choices, height]),
                 device,
             ),
             image: first..first + prompt.filter(is_image).count(),
@@ -70,8 +77,9 @@ impl<B: Backend> Readout<B> {
     /// `[batch, heads, choices, image tokens]`, summed over each reply's tokens. `rotated` holds a
     /// layer's queries, keys and values, with heads of `width`.
     pub fn attention(&self, rotated: Tensor<B, 2>, heads: &[usize], width: usize) -> Tensor<B, 4> {
-        let ([tokens, columns], batch) = (rotated.dims(), self.queries.len());
-        let (stride, pairs) = (columns / width, batch * heads.len());
+        let ([tokens, columns], [batch, _, choices, height]) =
+            (rotated.dims(), self.is_real.dims());
+        let (stride, products) = (columns / width, batch * heads.len() * choices);
         let rotated = rotated.reshape([tokens * stride, width]);
         let [queries, keys] =
             [(&self.queries, 0), (&self.keys, stride / 3)].map(|(rows, first)| {
@@ -80,16 +88,23 @@ impl<B: Backend> Readout<B> {
                         rows.iter().map(move |row| row * stride + first + head)
                     })
                 });
-                widen(select_rows(rotated.clone(), chosen)).reshape([pairs, rows[0].len(), width])
+                widen(select_rows(rotated.clone(), chosen)).reshape([
+                    products,
+                    rows[0].len() / choices,
+                    width,
+                ])
             });
-        let ([_, _, height, length], choices) = (self.bias.dims(), self.replies.dims()[2]);
         let scores = exact_product(queries, keys.transpose()) / (width as f64).sqrt();
-        let weights =
-            softmax(scores.reshape([batch, heads.len(), height, length]) + self.bias.clone(), 3);
-        let on_image = weights.slice_dim(3, self.image.clone()).flatten(0, 1);
-        let replies =
-            self.replies.clone().expand([batch, heads.len(), choices, height]).flatten(0, 1);
-        exact_product(replies, on_image).reshape([batch, heads.len(), choices, self.image.len()])
-            + FLOOR
+        let by_head = [batch, heads.len(), choices * height, self.bias.dims()[3]];
+        let weights = softmax(scores.reshape(by_head) + self.bias.clone(), 3);
+        let on_image =
+            weights.slice_dim(3, self.image.clone()).reshape([products, height, self.image.len()]);
+        let is_real = self.is_real.clone().expand([batch, heads.len(), choices, height]);
+        exact_product(is_real.reshape([products, 1, height]), on_image).reshape([
+            batch,
+            heads.len(),
+            choices,
+            self.image.len(),
+        ]) + FLOOR
     }
 }

@@ -17,6 +17,8 @@ mod maps;
 mod sequences;
 mod tags;
 mod template;
+#[cfg(test)]
+mod token_parity;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -14,6 +14,8 @@ pub struct SentenceTokenizer {
     tokenizer: Tokenizer,
     padding: u32,
     length: usize,
+    /// The first SigLIP's tokeniser deletes all punctuation, and its `tokenizer.json` only most.
+    deletes_marks: bool,
 }
 
 impl SentenceTokenizer {
@@ -44,7 +46,8 @@ impl SentenceTokenizer {
         let fits = tokenizer.get_vocab(true).into_values().all(|id| (id as usize) < ids);
         let fault = "must be the model's own, with the `pad_token` of its tokenizer_config.json";
         let padding = padding.filter(|_| fits).ok_or_else(|| Error::file(&path, fault))?;
-        Ok(Self { tokenizer, padding, length })
+        let deletes_marks = settings["tokenizer_class"] == "SiglipTokenizer";
+        Ok(Self { tokenizer, padding, length, deletes_marks })
     }
 
     /// Tokens per sentence.
@@ -65,7 +68,14 @@ impl SentenceTokenizer {
         sentence.len() + 4 > self.length && !self.encode(sentence).get_overflowing().is_empty()
     }
 
+    /// Whether release 86c5ec8 gave `sentence` other ids, so that what it has stored must not be used.
+    pub fn was_misread(&self, sentence: &str) -> bool {
+        self.deletes_marks && sentence.contains(['/', '<', '>'])
+    }
+
     fn encode(&self, sentence: &str) -> Encoding {
-        self.tokenizer.encode_fast(sentence.to_lowercase(), true).unwrap_or_default()
+        let mut text = sentence.to_lowercase();
+        text.retain(|c| !(self.deletes_marks && c.is_ascii_punctuation()));
+        self.tokenizer.encode_fast(text, true).unwrap_or_default()
     }
 }

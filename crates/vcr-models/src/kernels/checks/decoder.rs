@@ -63,6 +63,19 @@ pub fn causal_attention<B: AutodiffBackend>(comparison: &mut Comparison, dtype: 
         let input = Input::state([122, 3 * width], scale);
         compare::<B, _>(comparison, dtype, &[input], |factors| shared_prefixes(heads, factors));
     }
+    // The CPU cuts a sequence with so many long replies into several.
+    if target::<B>() == Some(Target::Cpu) {
+        let runs = [(9, 369), (70, 79), (70, 149), (130, 279), (90, 369), (2, 374), (3, 374)];
+        let ends = || Some(runs.into_iter().flat_map(|(tokens, end)| vec![end; tokens]).collect());
+        let attention = |factors| Attention {
+            lengths: vec![369, 5],
+            heads: 2,
+            ends: ends(),
+            mask: None,
+            factors,
+        };
+        compare::<B, _>(comparison, dtype, &[Input::state([374, 36], 2.0)], attention);
+    }
 }
 
 pub fn steps<B: AutodiffBackend>(comparison: &mut Comparison, dtype: DType) {

@@ -108,7 +108,7 @@ pub fn batched_products<B: AutodiffBackend>(comparison: &mut Comparison, dtype: 
         outcome_at::<B>(&inputs, dtype, |x| {
             let [left, right] =
                 [&x[0], &x[1]].map(|x| x.clone().reshape([batch as i32, -1, k as i32]));
-            Product { factors }.apply(vec![left, right.transpose()]).flatten(0, 1)
+            Product::new(factors).apply(vec![left, right.transpose()]).flatten(0, 1)
         })
     }
     for sizes in [[3, 1, 7, 5], [2, 9, 33, 1], [4, 12, 768, 20]] {

@@ -82,7 +82,7 @@ fn tolerance(dtype: DType, is_tf32: bool) -> f32 {
 pub fn rounds_to_tf32<B: Backend>() -> bool {
     let (device, factor) = (Default::default(), 1.0 + 2_f32.powi(-12));
     let factors = [factor, 1.0].map(|value| Tensor::<B, 3>::full([1, 16, 16], value, &device));
-    let sums = Product { factors: DType::F32 }.apply(factors.into()).into_data();
+    let sums = Product::new(DType::F32).apply(factors.into()).into_data();
     sums.iter::<f32>().any(|sum| sum != 16.0 * factor)
 }
 

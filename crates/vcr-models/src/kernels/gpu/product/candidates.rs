@@ -78,6 +78,7 @@ pub enum Candidate {
 impl Candidate {
     /// The first of these that fits takes a small product.
     pub const UNTUNED: [Self; 3] = [Self::Simple, Self::SimpleUnit, Self::Naive];
+    pub const WITHOUT_TENSOR_CORES: [Self; 2] = [Self::SimpleUnit, Self::Naive];
     pub const TUNED: [Self; 5] = [
         Self::SimpleMultiRows,
         Self::OrderedDouble,

@@ -62,7 +62,9 @@ pub fn batched<R: CubeRuntime>(op: Product, inputs: Vec<CubeTensor<R>>) -> Outpu
     let [left, right] = unpack(inputs);
     let dtypes = [left.dtype, right.dtype];
     let [left, right] = [left, right].map(|factor| cast(factor, op.factors));
-    Outputs::new(product(&left, &right, DType::F32), move |gradient, needed| {
+    let output =
+        if op.may_round { product(&left, &right, DType::F32) } else { unrounded(&left, &right) };
+    Outputs::new(output, move |gradient, needed| {
         let gradient = cast(gradient, op.factors);
         vec![
             needed[0].then(|| product(&gradient, &transposed(&right), dtypes[0])),
@@ -114,12 +116,23 @@ pub fn product<R: CubeRuntime>(
     operands.output
 }
 
+fn unrounded<R: CubeRuntime>(left: &CubeTensor<R>, right: &CubeTensor<R>) -> CubeTensor<R> {
+    let operands = Operands::new(left, right, DType::F32);
+    first_that_fits(&Candidate::WITHOUT_TENSOR_CORES, &operands);
+    operands.output
+}
+
 fn untuned<R: CubeRuntime>(operands: &Operands<R>) {
+    if operands.is_of_scores() {
+        first_that_fits(&Candidate::WITHOUT_TENSOR_CORES, operands);
+    } else {
+        first_that_fits(&Candidate::UNTUNED, operands);
+    }
+}
+
+fn first_that_fits<R: CubeRuntime>(candidates: &[Candidate], operands: &Operands<R>) {
     let mut refusals = Vec::new();
-    for candidate in Candidate::UNTUNED {
-        if candidate == Candidate::Simple && operands.is_of_scores() {
-            continue;
-        }
+    for candidate in candidates {
         match candidate.launch(operands) {
             Ok(()) => return,
             Err(refusal) => refusals.push(refusal),
