@@ -14,12 +14,27 @@ from timing import Case, median_ms, request
 FAR_BELOW = -1e9
 
 
+@torch.library.custom_op("peer::stored", mutates_args=())
+def stored(values: Tensor) -> Tensor:
+    return values.clone()
+
+
+stored.register_fake(torch.empty_like)
+stored.register_autograd(lambda _, gradient: gradient)
+
+
+def once(values: Tensor) -> Tensor:
+    """Keeps the compiler from computing `values` again for every pair, which triples the time."""
+    return stored(values) if torch.compiler.is_compiling() else values
+
+
 def differences(values: Tensor) -> Tensor:
     return values.unsqueeze(-1) - values.unsqueeze(-2)
 
 
 def smoothed_ranks(scores: Tensor, mask: Tensor, alpha: float) -> Tensor:
-    return torch.sigmoid(differences((-alpha * scores).where(mask, -FAR_BELOW))).sum(-1) + 0.5
+    masked = once((-alpha * scores).where(mask, -FAR_BELOW))
+    return torch.sigmoid(differences(masked)).sum(-1) + 0.5
 
 
 def gain_shares(labels: Tensor, mask: Tensor, top: int | None) -> Tensor:
@@ -42,7 +57,7 @@ def ndcg(scores: Tensor, labels: Tensor, mask: Tensor, options: Case) -> Tensor:
 
 def pairwise(scores: Tensor, labels: Tensor, mask: Tensor, name: str, options: Case) -> Tensor:
     # No comparison with NaN holds.
-    compared = labels.where(mask, math.nan)
+    compared = once(labels.where(mask, math.nan))
     pairs = compared.unsqueeze(-1) > compared.unsqueeze(-2)
     if name == "pairwise_hinge":
         terms = functional.relu(1 - differences(scores))
@@ -52,7 +67,7 @@ def pairwise(scores: Tensor, labels: Tensor, mask: Tensor, name: str, options: C
         order = scores.detach().where(mask, FAR_BELOW).argsort(descending=True, stable=True)
         discounts = 1 / torch.log2(2 + order.argsort())
         shares = gain_shares(labels, mask, None)
-        terms = terms * (differences(shares) * differences(discounts)).abs()
+        terms = terms * (differences(once(shares)) * differences(once(discounts))).abs()
     return (terms * pairs).sum() / pairs.sum().clamp_min(1)
 
 

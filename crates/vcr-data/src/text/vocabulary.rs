@@ -122,15 +122,27 @@ impl Vocabulary {
         self.separator
     }
 
-    /// The pieces of a word; none for an empty one.
+    /// The pieces of a word; none for an empty one. A word processor's mark that it does not know is
+    /// read as the plain one.
     pub fn pieces(&self, word: &str) -> Vec<u32> {
         const UNPOISONED: &str = "nothing panics while holding the lock";
         if let Some(pieces) = self.seen.read().expect(UNPOISONED).get(word) {
             return pieces.clone();
         }
-        let encoding = self.tokenizer.encode_fast(word, false);
+        let spelling = plain_mark(word).filter(|_| self.tokenizer.token_to_id(word).is_none());
+        let encoding = self.tokenizer.encode_fast(spelling.unwrap_or(word), false);
         let pieces = encoding.map_or(vec![self.unknown], |encoding| encoding.get_ids().to_vec());
         self.seen.write().expect(UNPOISONED).insert(word.into(), pieces.clone());
         pieces
+    }
+}
+
+fn plain_mark(word: &str) -> Option<&'static str> {
+    match word {
+        "‘" | "’" => Some("'"),
+        "“" | "”" => Some("\""),
+        "–" | "—" => Some("-"),
+        "…" => Some("..."),
+        _ => None,
     }
 }

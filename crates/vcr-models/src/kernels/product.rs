@@ -10,6 +10,7 @@ use super::{Layer, unpack};
 pub struct Product {
     pub factors: DType,
     /// Whether tensor cores may take the forward pass, which round f32 factors to TF32.
+    #[cfg_attr(not(feature = "gpu"), expect(dead_code))]
     pub may_round: bool,
 }
 

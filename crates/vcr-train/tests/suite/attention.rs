@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 use vcr_data::Split;
 
 use crate::support::{ALIGNED, PRESETS, SMOLVLM, Sandbox, assert_close, json_of, numbers};

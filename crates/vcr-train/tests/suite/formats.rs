@@ -193,6 +193,17 @@ fn imported_stores_of_version_2_open() {
 }
 
 #[test]
+fn a_run_and_a_study_of_version_3_open_with_their_detections() {
+    let sandbox = version(3);
+    let [today, then] = predictions(&sandbox, "detected", "plain", "detected");
+    assert_close(&today, &then, 1e-4);
+    assert!(!sandbox.path("features-2/detected").exists(), "the objects were detected again");
+    sandbox.json("train --out detected --data plain --resume --epochs 2");
+    let outcome = sandbox.json("study small.toml --data plain --split val --out held-out");
+    assert_eq!([&outcome["trained"], &outcome["skipped"]], [0, 1]);
+}
+
+#[test]
 fn a_later_format_asks_for_an_upgrade() {
     let sandbox = version_1();
     let config = sandbox.read("vanilla/config.toml");

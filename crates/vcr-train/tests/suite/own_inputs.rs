@@ -149,8 +149,9 @@ fn it_trains_resumes_and_is_evaluated() {
     let build = |shape: &_, frozen: &_| Own::<Flex>::new(shape, frozen, &device);
     let trained = run.load_declared(&device, lab.needs(), build).unwrap();
     let record = vcr_data::Split::read(&lab.0.path("data"), "val").unwrap().records()[0].clone();
+    // The backbone reads VCR's tokens with spaces between them.
     let answers: Vec<_> =
-        record.answer_choices.iter().map(|own| vcr_data::Word::join(&record.words(own))).collect();
+        record.answer_choices.iter().map(|own| own.to_string().replace('.', " .")).collect();
     let file = |name: &str| lab.0.path(&format!("data/vcr1images/{name}"));
     let question = Question::new(file(&record.img_fn), "What?", &answers)
         .with_boxes(file(&record.metadata_fn));

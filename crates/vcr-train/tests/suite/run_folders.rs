@@ -164,7 +164,7 @@ fn an_unfinished_run_is_called_so_wherever_it_is_scored() {
         "run/config.toml",
         sandbox.read("run/config.toml").replace("\nepochs = 1", "\nepochs = 2"),
     );
-    let ask = "ask run --image data/vcr1images/val/000000.jpg --box star:3,3,20,20 --question a --answer b --answer c";
+    let ask = "ask run --image data/vcr1images/val/000000.jpg --boxes data/vcr1images/val/000000.json --question a --answer b --answer c";
     for command in ["eval run", "predict run --out a.csv", "report whole run --out a.html", ask] {
         assert!(sandbox.log(command).contains("run is unfinished, at 1 of 2 epochs"), "{command}");
     }
@@ -245,7 +245,7 @@ fn only_generated_scenes_are_scenes() {
 #[test]
 fn a_file_gets_the_format_of_its_name_and_replaces_nothing_unasked() {
     let sandbox = Sandbox::trained(PRESETS[0]);
-    let ask = "ask run --image data/vcr1images/val/000000.jpg --box star:3,3,20,20 --question a --answer b --answer c";
+    let ask = "ask run --image data/vcr1images/val/000000.jpg --boxes data/vcr1images/val/000000.json --question a --answer b --answer c";
     for (command, extension) in [
         ("report run --out x.csv", ".html"),
         ("predict run --out x.xlsx", ".csv"),

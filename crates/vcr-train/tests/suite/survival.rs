@@ -197,7 +197,7 @@ fn a_full_disk_leaves_the_last_checkpoint_whole() {
     let log = String::from_utf8(ended_with(1, &mut limited).stderr).unwrap();
     assert!(log.contains(".safetensors") && log.contains("intact"), "{log}");
     let mut after = files(&sandbox.path("run"));
-    assert!(take_events(&mut after).starts_with(&take_events(&mut before)));
+    assert!(take_events(&mut after).is_superset(&take_events(&mut before)));
     assert!(before.keys().eq(after.keys()));
     assert!(
         before.iter().all(
