@@ -46,7 +46,7 @@ def token_ids(kind: str, folder: str, texts: list[str]) -> list[list[int]]:
     return [tokenizer(text, add_special_tokens=False).input_ids for text in texts]
 
 
-def conversation(tokenizer: Any, text: str) -> str:
+def conversation(tokenizer: tf.PreTrainedTokenizerBase, text: str) -> str:
     """`text` as both the question and the answer."""
     said = {"type": "text", "text": text}
     turns = [

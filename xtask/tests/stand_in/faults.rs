@@ -40,7 +40,8 @@ fn stand_in_that_breaks_ends_every_command_before_anything_is_saved() {
     for command in [
         "eval run --dump out.txt",
         "predict run --out out.txt",
-        "ask run --image data/vcr1images/val/000000.jpg --question why --answer red --answer blue",
+        "ask run --image data/vcr1images/val/000000.jpg --boxes data/vcr1images/val/000000.json \
+         --question why --answer red --answer blue",
         "prepare --data data --set text.input=features --set text.model=bert --set text.max_pieces=32",
     ] {
         machine.fails(&format!("STANDIN_BREAK_AT=10 {command}"), words);

@@ -70,7 +70,8 @@ pub fn was_misread(folder: &Path) -> bool {
         ["config.json", OWN_FILE].map(|name| read_json(&folder.join(name)).unwrap_or_default());
     let tower = config.get("vision_config").unwrap_or(&config);
     let sizes = tower["image_size"].as_u64().zip(tower["patch_size"].as_u64());
-    let has_strip = sizes.is_some_and(|(image, patch)| !image.is_multiple_of(patch));
+    let is_smolvlm = matches!(config["model_type"].as_str(), Some("idefics3" | "smolvlm"));
+    let has_strip = !is_smolvlm && sizes.is_some_and(|(image, patch)| !image.is_multiple_of(patch));
     let lacks_keys =
         ["resample", "image_mean", "image_std"].iter().any(|key| stated[key].is_null());
     sizes.is_some() && (has_strip || (lacks_keys && config["model_type"] != "vit"))

@@ -56,8 +56,10 @@ fn matches_the_cpu<B: AutodiffBackend>(tolerance: f64) {
     for preset in PRESETS.into_iter().filter(|&preset| preset != "scenes-villa") {
         let _turn = seeded::<Cpu>(&Default::default());
         let config = Settings::preset(preset).unwrap().model;
-        let on_cpu = config.init::<Cpu>(&examples.shape(), &Default::default()).unwrap();
-        let mut on_gpu = config.init::<B>(&examples.shape(), &Default::default()).unwrap();
+        let on_cpu =
+            config.init::<Cpu>("".as_ref(), &examples.shape(), &Default::default()).unwrap();
+        let mut on_gpu =
+            config.init::<B>("".as_ref(), &examples.shape(), &Default::default()).unwrap();
         assert!(on_gpu.apply(on_cpu.collect(None, None, true), None, None, true).is_success());
 
         let (expected, found) = (steps(on_cpu, &examples), steps(on_gpu, &examples));

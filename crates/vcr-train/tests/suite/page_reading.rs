@@ -118,8 +118,12 @@ fn filters_exports_and_charts_say_what_they_show() {
 #[test]
 fn a_control_is_never_the_headline() {
     let Some(browser) = Chromium::start() else { return };
-    let sandbox = two_runs(|_| ());
-    sandbox.train("control", "--epochs 12 --align entropy");
+    // None of them learns, and of equal rows the last would lead.
+    let sandbox = Sandbox::new();
+    for (run, align) in [("none", "none"), ("dot", "dot"), ("control", "entropy")] {
+        sandbox
+            .train(run, &format!("--epochs 1 --align {align} --set optimizer.learning_rate=1e-30"));
+    }
     sandbox.json("report none dot control --out three.html");
     browser.open(&sandbox.path("three.html"), 1200);
     let verdict = browser.text("#verdict");

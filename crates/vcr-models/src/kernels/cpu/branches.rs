@@ -91,3 +91,27 @@ fn collect(spread: &Matrix, rows: &[(usize, bool)], count: usize, with_repeats: 
     }
     matrix
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_work_grows_with_the_replies_and_not_with_their_square() {
+        let pairs = |replies: u32| {
+            let length = 50 + 100 * replies;
+            let of_replies = (1..=replies).flat_map(|reply| [50 + 100 * reply; 100]);
+            let ends = Some([length; 50].into_iter().chain(of_replies).collect());
+            let factors = burn::tensor::DType::F32;
+            let attention =
+                Attention { lengths: vec![length as usize], heads: 1, ends, mask: None, factors };
+            Branches::of(&attention)
+                .unwrap()
+                .lengths
+                .iter()
+                .map(|length| length * length)
+                .sum::<usize>()
+        };
+        assert_eq!(pairs(16), 4 * pairs(4));
+    }
+}
