@@ -51,16 +51,22 @@ pub enum DefaultBoxes {
     Detected(Detections),
 }
 
+/// The objects of each image, for the records that list none.
+pub(crate) struct ImageObjects {
+    pub lines: Detections,
+    /// Whether an image that has no line gets the grid.
+    pub allows_grid: bool,
+}
+
 impl DefaultBoxes {
-    /// The lines to read, and whether a record that has none gets the grid.
-    pub(crate) fn resolve(&self, folder: &Path) -> Result<(Detections, bool)> {
+    pub(crate) fn resolve(&self, folder: &Path) -> Result<ImageObjects> {
         if let Self::Detected(detections) = self {
-            return Ok((detections.clone(), false));
+            return Ok(ImageObjects { lines: detections.clone(), allows_grid: false });
         }
         let mut lines = Detections::read(&Detections::file(folder))?;
         let is_grid = matches!(self, Self::Grid) || lines.0.is_empty();
         lines.0.retain(|_, entry| !is_grid || entry.detected.is_none());
-        Ok((lines, is_grid))
+        Ok(ImageObjects { lines, allows_grid: is_grid })
     }
 }
 

@@ -100,7 +100,7 @@ impl Output {
         let mut lines = vec![table(vec!["split", "questions", "labelled", "images"], counts)];
         for (name, split) in &report.splits {
             if let Some(shared @ 1..) = split.images_in_train {
-                lines.push(format!("{shared} images of {name} are also in train"));
+                lines.push(format!("images of {name} that are also in train: {shared}"));
             }
         }
         lines.extend(report.warnings.iter().map(|warning| format!("warning: {warning}")));

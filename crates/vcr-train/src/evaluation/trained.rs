@@ -73,22 +73,22 @@ impl Run {
             Err(error) => warning!("{error:#}"),
         }
         let (settings, shape) = (self.settings().clone(), self.inputs.shape);
-        let sources = self.inputs.sources.find(&settings, &needs)?;
+        let artifacts = self.inputs.artifacts.find(&settings, &needs)?;
         let answers_only = self.inputs.answers_only && settings.train.epochs > 0;
         checked::<B, _>(device, || {
             let mut networks =
                 Networks::build(&settings, &needs, self.inputs.answers_only, || {
-                    build(&shape, sources.frozen_folder())
+                    build(&shape, artifacts.frozen_folder())
                 })?;
             self.load_weights(&self.best(), &mut networks)?;
-            self.inputs.sources.check_same(&sources)?;
+            self.inputs.artifacts.check_same(&artifacts)?;
             let text = text_encoding(&settings, &needs, self.vocabulary()?);
             ensure!(
                 text.input_shape(shape.object_width, shape.word_width, shape.sentence_width)
                     == shape,
                 "the run's tokenizer.json does not fit its inputs.json; restore them from a copy"
             );
-            let encoders = Encoders::load(&sources, &settings, &needs, device)?;
+            let encoders = Encoders::load(&artifacts, &settings, &needs, device)?;
             Ok(Trained {
                 networks,
                 encoders,
@@ -124,14 +124,14 @@ impl<B: Backend> Trained<B> {
         refuse_autodiff::<B>(device)?;
         settings.train.share_networks = true;
         settings.validate()?;
-        let sources = Artifacts::default().find(&settings, &needs)?;
+        let artifacts = Artifacts::default().find(&settings, &needs)?;
         checked::<B, _>(device, || {
-            let encoders = Encoders::<B>::load(&sources, &settings, &needs, device)?;
+            let encoders = Encoders::<B>::load(&artifacts, &settings, &needs, device)?;
             let (_, regions) = encoders.regions.as_ref().context("imported features need a run")?;
             let text = text_encoding(&settings, &needs, Vocabulary::default());
             let shape = text.input_shape(regions.width(), None, encoders.sentence_width());
             let networks = Networks::build(&settings, &needs, false, || {
-                Ok(settings.model.init(sources.frozen_folder(), &shape, device)?)
+                Ok(settings.model.init(artifacts.frozen_folder(), &shape, device)?)
             })?;
             Ok(Self {
                 networks,

@@ -42,7 +42,7 @@ impl Run {
         let mut files = Vec::new();
         if let (Some(trained), ModelConfig::Smolvlm(config)) = (&trained, &self.settings.model) {
             if with_peft || config.tags != Tags::Tokens || !self.inputs.has_tags {
-                let base = self.inputs.sources.find(&self.settings, &trained.needs)?;
+                let base = self.inputs.artifacts.find(&self.settings, &trained.needs)?;
                 files = shared.peft_files(&trained.networks, base.frozen_folder())?;
             } else {
                 note!(
@@ -70,7 +70,7 @@ impl Run {
     fn without_local_paths(&self) -> Self {
         let mut run = self.clone();
         (run.inputs.data, run.inputs.features) = (PathBuf::new(), "features".into());
-        let Artifacts { encoders, frozen, tokenizer, start } = &mut run.inputs.sources;
+        let Artifacts { encoders, frozen, tokenizer, start } = &mut run.inputs.artifacts;
         let inputs = encoders.iter_mut().chain([frozen, tokenizer, start].into_iter().flatten());
         let crate::Settings { objects, text, train, .. } = &mut run.settings;
         let settings = [&mut objects.encoder, &mut text.model, &mut train.init];
@@ -86,7 +86,7 @@ impl Run {
 
     /// The models that an exported run reads from the working directory.
     pub(super) fn local_models(&self) -> Vec<&str> {
-        let Artifacts { encoders, frozen, .. } = &self.inputs.sources;
+        let Artifacts { encoders, frozen, .. } = &self.inputs.artifacts;
         let mut names = Vec::from_iter(encoders.iter().chain(frozen).map(|input| &*input.name));
         names.retain(|name| name.starts_with("./"));
         names.dedup();

@@ -14,7 +14,7 @@ use crate::scores::{ACCURACIES, note_on_ties, present};
 /// `shared` is `run` without its local paths.
 pub fn write(run: &Run, shared: &Run, has_adapters: bool) -> Result<String> {
     let (settings, state, scores) = (run.settings(), run.state()?, run.validation_scores()?);
-    let Artifacts { encoders, frozen, start, .. } = &shared.inputs.sources;
+    let Artifacts { encoders, frozen, start, .. } = &shared.inputs.artifacts;
     // A frozen model's tower is among the encoders, under a name that is not the hub's.
     let tower = frozen.as_ref().map(|model| &model.fingerprint);
     let others = encoders.iter().filter(|encoder| Some(&encoder.fingerprint) != tower);

@@ -43,7 +43,7 @@ impl Run {
             let (mut config, tensors) = network.to_peft();
             config["auto_mapping"] =
                 serde_json::json!({"base_model_class": class, "parent_library": "transformers"});
-            if let Some(base) = &self.inputs.sources.frozen {
+            if let Some(base) = &self.inputs.artifacts.frozen {
                 config["base_model_name_or_path"] = base.hub_name().unwrap_or(&base.name).into();
                 config["revision"] = base.revision.clone().into();
             }

@@ -101,8 +101,12 @@ impl Artifact {
 
     /// What names the stores of its features.
     pub fn store_fingerprint(&self) -> String {
-        let is_corrected = self.path.is_dir() && vcr_models::encoders::was_misread(&self.path);
-        format!("{}{}", self.fingerprint, if is_corrected { "-2" } else { "" })
+        self.corrected_if(self.path.is_dir() && vcr_models::encoders::was_misread(&self.path))
+    }
+
+    /// Features that an earlier release computed wrongly must not be found, so they get another name.
+    pub fn corrected_if(&self, was_misread: bool) -> String {
+        format!("{}{}", self.fingerprint, if was_misread { "-2" } else { "" })
     }
 
     /// Its name without any `@revision`, if it is from the hub.

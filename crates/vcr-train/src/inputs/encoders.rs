@@ -30,14 +30,14 @@ pub struct Encoders<B: Backend> {
 
 impl<B: Backend> Encoders<B> {
     pub fn load(
-        sources: &Artifacts,
+        artifacts: &Artifacts,
         settings: &Settings,
         needs: &Needs,
         device: &B::Device,
     ) -> Result<Self> {
         let (regions, words, sentences, images) = Default::default();
         let mut encoders = Self { regions, words, sentences, images, device: device.clone() };
-        for input in sources.encoders.iter().cloned() {
+        for input in artifacts.encoders.iter().cloned() {
             let path = &input.path.clone();
             match input.role {
                 Role::None => {}

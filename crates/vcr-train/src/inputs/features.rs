@@ -43,9 +43,9 @@ pub fn prepare<B: Backend>(
     let (features, splits) =
         (Features::new(features, &encoders, settings), Vec::from_iter(&splits));
     let mut folders = Vec::new();
-    for recipe in features.recipes(&splits)? {
-        recipe.verify(part)?;
-        folders.push(recipe.folder);
+    for builder in features.builders(&splits)? {
+        builder.verify(part)?;
+        folders.push(builder.folder);
     }
     features.fill(&splits, part)?;
     for split in splits {
@@ -65,10 +65,10 @@ pub fn prepare_subsets<B: Backend>(
     let encoders = load_encoders::<B>(settings, device)?;
     let features = Features::new(features, &encoders, settings);
     features.fill(&[whole], Part::WHOLE)?;
-    let computed = features.recipes(&[whole])?;
+    let computed = features.builders(&[whole])?;
     for subset in subsets {
-        for (recipe, whole) in features.recipes(&[subset])?.iter().zip(&computed) {
-            recipe.copy_from(whole)?;
+        for (builder, whole) in features.builders(&[subset])?.iter().zip(&computed) {
+            builder.copy_from(whole)?;
         }
     }
     Ok(())
@@ -76,8 +76,8 @@ pub fn prepare_subsets<B: Backend>(
 
 fn load_encoders<B: Backend>(settings: &Settings, device: &B::Device) -> Result<Encoders<B>> {
     let needs = settings.model.needs();
-    let sources = Artifacts::default().find(settings, &needs)?;
-    faults::checked::<B, _>(device, || Encoders::load(&sources, settings, &needs, device))
+    let artifacts = Artifacts::default().find(settings, &needs)?;
+    faults::checked::<B, _>(device, || Encoders::load(&artifacts, settings, &needs, device))
 }
 
 /// Digests of all that a model sees of a split.
@@ -131,24 +131,26 @@ impl<'a, B: Backend> Features<'a, B> {
 
     /// Computes what the splits lack.
     pub fn fill(&self, splits: &[&CheckedSplit], part: Part) -> Result<()> {
-        let recipes = self.recipes(splits)?;
-        faults::checked::<B, _>(&self.encoders.device, || stores::fill(self.folder, &recipes, part))
+        let builders = self.builders(splits)?;
+        faults::checked::<B, _>(&self.encoders.device, || {
+            stores::fill(self.folder, &builders, part)
+        })
     }
 
-    fn recipes(&self, splits: &[&'a CheckedSplit]) -> Result<Vec<StoreBuilder<'a>>> {
-        let mut recipes = Vec::new();
+    fn builders(&self, splits: &[&'a CheckedSplit]) -> Result<Vec<StoreBuilder<'a>>> {
+        let mut builders = Vec::new();
         for split in splits {
-            recipes.extend(StoreBuilder::regions(self.folder, split, self.encoders)?);
-            recipes.extend(self.words(split));
-            recipes.extend(StoreBuilder::sentences(self.folder, split, self.encoders));
-            recipes.extend(
+            builders.extend(StoreBuilder::regions(self.folder, split, self.encoders)?);
+            builders.extend(self.words(split));
+            builders.extend(StoreBuilder::sentences(self.folder, split, self.encoders));
+            builders.extend(
                 self.encoders
                     .images
                     .iter()
                     .map(|own| StoreBuilder::images(self.folder, split, own)),
             );
         }
-        Ok(recipes)
+        Ok(builders)
     }
 
     /// The sizes of a split's batches, without computing any feature.
@@ -180,7 +182,7 @@ impl<'a, B: Backend> Features<'a, B> {
             self.fill(&[&split], Part::WHOLE)?;
         }
         let open =
-            |recipe: Option<StoreBuilder>| recipe.map(|recipe| self.open(recipe)).transpose();
+            |builder: Option<StoreBuilder>| builder.map(|builder| self.open(builder)).transpose();
         let regions =
             open(StoreBuilder::regions(self.folder, &split, self.encoders)?)?.or(imported.regions);
         let words = open(self.words(&split))?.or(imported.words);
@@ -213,10 +215,10 @@ impl<'a, B: Backend> Features<'a, B> {
         })
     }
 
-    fn open(&self, recipe: StoreBuilder) -> Result<FeatureStore> {
+    fn open(&self, builder: StoreBuilder) -> Result<FeatureStore> {
         match &self.memory {
-            Some(memory) => recipe.in_memory(&mut memory.borrow_mut()),
-            None => recipe.open(),
+            Some(memory) => builder.in_memory(&mut memory.borrow_mut()),
+            None => builder.open(),
         }
     }
 

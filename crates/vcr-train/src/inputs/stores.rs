@@ -154,8 +154,8 @@ impl<'a> StoreBuilder<'a> {
     ) -> Option<Self> {
         let (split, (id, encoder)) = (&checked.split, encoders.sentences.as_ref()?);
         let texts = split.distinct_sentences();
-        let is_corrected = texts.iter().any(|text| encoder.tokenizer().was_misread(text));
-        let fingerprint = format!("{}{}", id.fingerprint, if is_corrected { "-2" } else { "" });
+        let fingerprint =
+            id.corrected_if(texts.iter().any(|text| encoder.tokenizer().was_misread(text)));
         let manifest = Manifest::new("sentences", texts.len(), encoder.width())
             .with_encoder(&id.name, &fingerprint)
             .with_data(&split.sentences_fingerprint());
@@ -238,18 +238,18 @@ impl<'a> StoreBuilder<'a> {
 }
 
 /// Computes what a part of the stores lacks, after saying how much disk all parts need.
-pub fn fill(features: &Path, recipes: &[StoreBuilder], part: Part) -> Result<()> {
+pub fn fill(features: &Path, builders: &[StoreBuilder], part: Part) -> Result<()> {
     let mut needed = 0;
-    for recipe in recipes {
-        let rows: usize = recipe.missing(Part::WHOLE)?.into_iter().map(&recipe.rows).sum();
-        needed += (rows * recipe.manifest.width * size_of::<f16>()) as u64;
+    for builder in builders {
+        let rows: usize = builder.missing(Part::WHOLE)?.into_iter().map(&builder.rows).sum();
+        needed += (rows * builder.manifest.width * size_of::<f16>()) as u64;
     }
     if needed > 0 {
         let path = std::path::absolute(features)?;
         let free = path.ancestors().find_map(|folder| fs4::available_space(folder).ok());
         note!("{}", disk_note(features, needed, free.unwrap_or(u64::MAX))?);
     }
-    recipes.iter().try_for_each(|recipe| recipe.fill(part))
+    builders.iter().try_for_each(|builder| builder.fill(part))
 }
 
 fn disk_note(features: &Path, needed: u64, free: u64) -> Result<String> {

@@ -28,7 +28,7 @@ pub struct Inputs {
     #[serde(default)]
     pub is_generated: bool,
     #[serde(flatten)]
-    pub sources: Artifacts,
+    pub artifacts: Artifacts,
     pub shape: InputShape,
     /// Whether code outside our crates took the place of `[model]`.
     pub custom_backbone: bool,
@@ -83,7 +83,7 @@ impl Inputs {
         self.check_data(&other.digests())?;
         check_same("backbone", self.custom_backbone == other.custom_backbone)?;
         check_same("similarity", self.custom_similarity == other.custom_similarity)?;
-        self.sources.check_same(&other.sources)
+        self.artifacts.check_same(&other.artifacts)
     }
 }
 

@@ -49,7 +49,7 @@ pub fn checkpoint_note(mut note: Value) -> Value {
 impl Run {
     /// Version 1 does not record where its tokeniser came from, so its copy is compared with `file`.
     pub(crate) fn check_unrecorded_tokenizer(&self, file: Option<&Path>) -> Result<()> {
-        if let Some(file) = file.filter(|_| self.inputs.sources.tokenizer.is_none()) {
+        if let Some(file) = file.filter(|_| self.inputs.artifacts.tokenizer.is_none()) {
             let is_same = Vocabulary::read(file)? == Vocabulary::read(&self.tokenizer())?;
             ensure!(is_same, "{} is another tokeniser than its own", file.display());
         }

@@ -107,23 +107,23 @@ impl Folds {
             shared.iter().try_for_each(|name| link(&study.data().join(name), &folder.join(name)))
         };
         // Fields that no model reads may have changed since the folds were written.
-        let mut dealt = Vec::from_iter(records());
-        dealt.sort_by_key(|record| fold_of[group.of(record)]);
+        let mut sorted = Vec::from_iter(records());
+        sorted.sort_by_key(|record| fold_of[group.of(record)]);
         let prefix = format!("{count}-folds-by-{}-", group.name());
         let is_named = |root: &PathBuf| {
             root.file_name().is_some_and(|name| name.to_string_lossy().starts_with(&prefix))
         };
-        let root = subfolders(&study.out)
-            .filter(is_named)
-            .find(|root| write(&root.join("all"), &[]).is_ok() && holds(&root.join("all"), &dealt));
+        let root = subfolders(&study.out).filter(is_named).find(|root| {
+            write(&root.join("all"), &[]).is_ok() && holds(&root.join("all"), &sorted)
+        });
         let digest = Fingerprint::default().add(lines.concat()).hex();
         let root = root.unwrap_or(study.out.join(format!("{prefix}{}", &digest[..8])));
-        let dealt = Self {
+        let folds = Self {
             pool: root.join("all"),
             folds: (0..count).map(|fold| root.join(format!("fold-{fold}"))).collect(),
         };
-        write(&dealt.pool, &[("val", lines.concat())])?;
-        for (test, folder) in dealt.folds.iter().enumerate() {
+        write(&folds.pool, &[("val", lines.concat())])?;
+        for (test, folder) in folds.folds.iter().enumerate() {
             let val = (test + 1) % count;
             let train =
                 (0..count).filter(|fold| ![test, val].contains(fold)).map(|fold| &*lines[fold]);
@@ -136,7 +136,7 @@ impl Folds {
                 ],
             )?;
         }
-        Ok(dealt)
+        Ok(folds)
     }
 
     /// Computes each question's features once, and copies them to the folds' stores.

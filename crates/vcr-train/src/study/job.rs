@@ -6,9 +6,9 @@ use anyhow::{Context, Result, ensure};
 use burn::tensor::backend::AutodiffBackend;
 use vcr_data::files::write_atomically;
 
+use super::data::StudyData;
 use super::plan::{Config, Plan};
 use super::record::{lock, subfolders};
-use super::site::StudyData;
 use crate::inputs::{Artifacts, CheckedSplit, data_digest};
 use crate::settings::{Binds, FIT, binds};
 use crate::training::Start;
@@ -17,7 +17,7 @@ use crate::{Evaluation, Run, Settings, Training};
 pub struct Job<'a> {
     pub folder: PathBuf,
     settings: Settings,
-    site: &'a StudyData,
+    dataset: &'a StudyData,
     pinned: &'a Artifacts,
     /// Written last, so it marks the run as finished.
     verdicts: PathBuf,
@@ -25,19 +25,19 @@ pub struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
-    pub fn new(site: &'a StudyData, plan: &Plan, config: usize, seed: u32) -> Self {
+    pub fn new(dataset: &'a StudyData, plan: &Plan, config: usize, seed: u32) -> Self {
         let (pinned, folder) =
-            (&site.pinned[config], site.folders[config].join(format!("seed-{seed}")));
+            (&dataset.pinned[config], dataset.folders[config].join(format!("seed-{seed}")));
         let config = &plan.configs[config];
         let mut settings = config.settings.clone();
         settings.train.seed = seed.into();
         let has_verdicts =
             |stamp: &&String| folder.join(format!("verdicts-{stamp}.jsonl")).exists();
-        let stamp = Some(&site.older_stamp).filter(has_verdicts).unwrap_or(&site.stamp);
+        let stamp = Some(&dataset.older_stamp).filter(has_verdicts).unwrap_or(&dataset.stamp);
         let verdicts = folder.join(format!("verdicts-{stamp}.jsonl"));
-        let faithfulness = (site.tests_faithfulness && settings.model.needs().has_maps)
+        let faithfulness = (dataset.tests_faithfulness && settings.model.needs().has_maps)
             .then(|| folder.join(format!("faithfulness-{stamp}.json")));
-        Self { folder, settings, site, pinned, verdicts, faithfulness }
+        Self { folder, settings, dataset, pinned, verdicts, faithfulness }
     }
 
     pub fn is_finished(&self) -> bool {
@@ -57,7 +57,7 @@ impl<'a> Job<'a> {
     }
 
     fn train_and_score<B: AutodiffBackend>(&self, device: &B::Device) -> Result<()> {
-        let source = &self.site.source;
+        let source = &self.dataset.source;
         let mut training =
             Training::<B>::new(&source.data, &self.folder, self.settings.clone(), device);
         training.pinned = self.pinned.clone();
@@ -72,7 +72,7 @@ impl<'a> Job<'a> {
     }
 
     pub fn evaluation(&self) -> Result<Evaluation> {
-        Evaluation::read(&self.verdicts, &self.site.split)
+        Evaluation::read(&self.verdicts, &self.dataset.split)
     }
 
     /// How much more Q→A is lost without the most attended object than without a random one.
@@ -107,7 +107,7 @@ pub fn folder_of(out: &Path, config: &Config, plan: &Plan) -> PathBuf {
 }
 
 /// Refuses any stored run of `config` that the study would not train the same way now, since it
-/// would share a row with the others. Returns the sources that further seeds are pinned to.
+/// would share a row with the others. Returns the artifacts that further seeds are pinned to.
 pub fn check_stored(
     folder: &Path,
     config: &Config,
@@ -116,7 +116,7 @@ pub fn check_stored(
 ) -> Result<Artifacts> {
     let mut runs: Vec<_> = subfolders(folder).filter_map(|seed| Run::open(seed).ok()).collect();
     runs.retain(|run| run.latest().exists() || run.best().exists());
-    let Some(pinned) = runs.first().map(|run| run.inputs.sources.clone()) else {
+    let Some(pinned) = runs.first().map(|run| run.inputs.artifacts.clone()) else {
         return Ok(Artifacts::default());
     };
     let settings = &config.settings;
@@ -141,7 +141,7 @@ pub fn check_stored(
             run.inputs.check_data(&[train, val])?;
         }
         let Ok(start) = &start else { return Ok(()) };
-        run.inputs.sources.check_same(&start.sources)?;
+        run.inputs.artifacts.check_same(&start.artifacts)?;
         run.check_unrecorded_tokenizer(start.tokenizer.as_deref())
     };
     for run in &runs {

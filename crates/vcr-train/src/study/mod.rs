@@ -1,6 +1,7 @@
 //! Many runs and seeds, compared.
 
 mod builtin;
+mod data;
 mod design;
 mod folds;
 mod job;
@@ -8,7 +9,6 @@ mod plan;
 mod record;
 mod results;
 mod rounds;
-mod site;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
@@ -120,9 +120,9 @@ impl Study {
         let is_on_val = reported == "val";
         let (title, plan) = self.plan(&mut record, is_on_val)?;
         note!("{}", plan.describe(self.folds.unwrap_or(1) as usize));
-        let dealt =
+        let folds =
             self.folds.map(|count| Folds::write(self, &plan, count as usize)).transpose()?;
-        let rounds = Round::all(self, &plan, reported, dealt.as_ref())?;
+        let rounds = Round::all(self, &plan, reported, folds.as_ref())?;
         let split = &rounds[0].reporting[0].split;
         let has_one_task = !split.has_rationales() || split.has_copied_rationales();
         let twins = plan.differing_only_in_alignment().filter(|_| has_one_task);
@@ -139,8 +139,8 @@ impl Study {
                 );
             }
             record.save(&self.out)?;
-            if let Some(dealt) = dealt.as_ref().filter(|_| !to_do.is_empty()) {
-                dealt.prepare::<B::InnerBackend>(&plan, &self.features, device)?;
+            if let Some(folds) = folds.as_ref().filter(|_| !to_do.is_empty()) {
+                folds.prepare::<B::InnerBackend>(&plan, &self.features, device)?;
             }
             findings.skipped += finished.len();
             findings.train::<B>(&to_do, device)?;
@@ -161,7 +161,7 @@ impl Study {
             return Ok(findings);
         }
 
-        let mut report = results::report(self, title, &plan, rounds, &choices, dealt.as_ref())?;
+        let mut report = results::report(self, title, &plan, rounds, &choices, folds.as_ref())?;
         if !findings.failed.is_empty() {
             report.notes +=
                 &format!(" Failed runs, which are left out: {}.", findings.failed.len());

@@ -20,9 +20,9 @@ pub fn report(
     plan: &Plan,
     mut rounds: Vec<Round>,
     choices: &[Choice],
-    dealt: Option<&Folds>,
+    folds: Option<&Folds>,
 ) -> Result<Report> {
-    let pool = dealt.map(|dealt| Split::read(&dealt.pool, "val")).transpose()?;
+    let pool = folds.map(|folds| Split::read(&folds.pool, "val")).transpose()?;
     let trials = (0..plan.variants.len()).map(|variant| {
         let chosen: Option<Vec<_>> = choices.iter().map(|choice| choice.configs[variant]).collect();
         let Some(chosen) = chosen else {
@@ -64,7 +64,7 @@ pub fn report(
         )
     });
     let mut report = Report::new(title, split, scope, tables.collect());
-    report.is_on_val &= dealt.is_none();
+    report.is_on_val &= folds.is_none();
     Ok(report)
 }
 
@@ -77,8 +77,8 @@ fn trials_of(
 ) -> Result<Trials> {
     let mut trials =
         Trials::new(chosen.iter().map(|&config| plan.configs[config].settings.clone()));
-    for (index, site) in rounds[0].reporting.iter().enumerate() {
-        for &seed in &site.place.seeds {
+    for (index, dataset) in rounds[0].reporting.iter().enumerate() {
+        for &seed in &dataset.place.seeds {
             let job = |(round, &config): (usize, &usize)| {
                 Job::new(&rounds[round].reporting[index], plan, config, seed)
             };
@@ -97,11 +97,11 @@ fn trials_of(
                 );
                 runs.push(Run::open(&job.folder)?);
             }
-            let split = pool.unwrap_or(&site.split);
+            let split = pool.unwrap_or(&dataset.split);
             let evaluation = Evaluation::new(split, verdicts)?;
             let faithfulness = drops.map(|sum| sum / split.records().len() as f64);
             let trial = Trial { faithfulness, ..Trial::new(&runs, split, &evaluation)? };
-            // The gallery has the first site's pictures.
+            // The gallery has the first dataset's pictures.
             trials.add(trial, if index == 0 { evaluation.questions } else { Vec::new() });
         }
     }

@@ -8,10 +8,10 @@ use vcr_data::files::{spreadsheet_text, write_atomically};
 use vcr_data::scenes::Scenes;
 
 use super::Study;
+use super::data::{StudyData, StudyFolders};
 use super::folds::Folds;
 use super::job::Job;
 use super::plan::Plan;
-use super::site::{StudyData, StudyFolders};
 use crate::Run;
 use crate::scores::mean;
 
@@ -29,7 +29,7 @@ impl Round {
         study: &Study,
         plan: &Plan,
         split: &str,
-        dealt: Option<&Folds>,
+        folds: Option<&Folds>,
     ) -> Result<Vec<Self>> {
         let round = |data: &Path, out: &Path, split: &str| {
             let open = |seeds, split| {
@@ -39,11 +39,13 @@ impl Round {
                     .collect::<Result<Vec<_>>>()
             };
             let mut reporting = open(&plan.seeds, split)?;
-            reporting.iter_mut().for_each(|site| site.tests_faithfulness = study.faithfulness);
+            reporting
+                .iter_mut()
+                .for_each(|dataset| dataset.tests_faithfulness = study.faithfulness);
             Ok(Self { tuning: open(&plan.tuning_seeds, "val")?, reporting })
         };
-        if let Some(dealt) = dealt {
-            return dealt
+        if let Some(folds) = folds {
+            return folds
                 .folds
                 .iter()
                 .map(|fold| round(&fold.join("data"), fold, "test"))
@@ -53,7 +55,10 @@ impl Round {
     }
 
     pub fn tuning_jobs(&self, plan: &Plan) -> Vec<Job<'_>> {
-        self.tuning.iter().flat_map(|site| site.jobs(plan, &Vec::from_iter(plan.tuned()))).collect()
+        self.tuning
+            .iter()
+            .flat_map(|dataset| dataset.jobs(plan, &Vec::from_iter(plan.tuned())))
+            .collect()
     }
 
     pub fn jobs(&self, plan: &Plan, choice: &Choice) -> Vec<Job<'_>> {
@@ -65,7 +70,7 @@ impl Round {
             .copied()
             .filter(|&config| seen.insert(config))
             .collect();
-        self.reporting.iter().flat_map(|site| site.jobs(plan, &configs)).collect()
+        self.reporting.iter().flat_map(|dataset| dataset.jobs(plan, &configs)).collect()
     }
 
     /// The first best of each variant's candidates, among those whose tuning runs have all finished.
@@ -73,7 +78,7 @@ impl Round {
         let mut scores = vec![None; plan.configs.len()];
         for config in plan.tuned() {
             let jobs: Vec<_> =
-                self.tuning.iter().flat_map(|site| site.jobs(plan, &[config])).collect();
+                self.tuning.iter().flat_map(|dataset| dataset.jobs(plan, &[config])).collect();
             if jobs.iter().all(Job::is_finished) {
                 let of_seeds = jobs
                     .iter()

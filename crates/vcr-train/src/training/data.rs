@@ -56,7 +56,7 @@ impl TrainingData {
                 );
                 refuse_overlap(val, train)?;
                 if let shared @ 1.. = val.shared_images(train, true) {
-                    note!("{shared} images of val are also in train");
+                    note!("images of val that are also in train: {shared}");
                 }
             }
         }

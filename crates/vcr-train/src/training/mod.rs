@@ -119,7 +119,8 @@ impl<B: AutodiffBackend> Training<B> {
     where
         M: Backbone<B> + AutodiffModule<B, InnerModule: Backbone<B::InnerBackend>>,
     {
-        let build = |shape: &InputShape, start: &Start| build(shape, start.sources.frozen_folder());
+        let build =
+            |shape: &InputShape, start: &Start| build(shape, start.artifacts.frozen_folder());
         checked::<B, _>(&self.devices[0].clone(), || self.train(true, &needs, build))
     }
 
@@ -167,7 +168,8 @@ impl<B: AutodiffBackend> Training<B> {
             None => Vocabulary::learn(&first.split),
         };
         let text = text_encoding(&settings, needs, vocabulary);
-        let encoders = Encoders::<B::InnerBackend>::load(&start.sources, &settings, needs, device)?;
+        let encoders =
+            Encoders::<B::InnerBackend>::load(&start.artifacts, &settings, needs, device)?;
         let stores = Features::new(&features, &encoders, &settings);
         let shape = stores.shape(&first, &text)?;
         ensure!(
@@ -185,7 +187,7 @@ impl<B: AutodiffBackend> Training<B> {
             boxes: Some(boxes),
             has_tags: first.split.has_tags(),
             is_generated: Scenes::has_made(&first.split.records()[0]),
-            sources: start.sources.clone(),
+            artifacts: start.artifacts.clone(),
             shape,
             custom_backbone,
             custom_similarity: similarity.is_some(),

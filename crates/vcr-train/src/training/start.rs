@@ -15,7 +15,7 @@ use crate::{Run, Settings};
 
 pub struct Start<'a> {
     settings: &'a Settings,
-    pub sources: Artifacts,
+    pub artifacts: Artifacts,
     /// Its file, unless the words are to be learnt.
     pub tokenizer: Option<PathBuf>,
     weights: Weights,
@@ -36,10 +36,11 @@ enum Weights {
 impl<'a> Start<'a> {
     /// A run that goes on keeps its own tokeniser, and no longer needs what it started from.
     pub fn resumed(run: &Run, settings: &'a Settings, needs: &Needs) -> Result<Self> {
-        let Artifacts { tokenizer, start, .. } = run.inputs.sources.clone();
-        let sources = Artifacts { tokenizer, start, ..run.inputs.sources.find(settings, needs)? };
+        let Artifacts { tokenizer, start, .. } = run.inputs.artifacts.clone();
+        let artifacts =
+            Artifacts { tokenizer, start, ..run.inputs.artifacts.find(settings, needs)? };
         let tokenizer = run.has_tokenizer().then(|| run.tokenizer());
-        Ok(Self { settings, sources, tokenizer, weights: Weights::Random, reported: Once::new() })
+        Ok(Self { settings, artifacts, tokenizer, weights: Weights::Random, reported: Once::new() })
     }
 
     /// Hub models are taken at the revisions in `pinned`.
@@ -58,24 +59,24 @@ impl<'a> Start<'a> {
             train.init.is_empty() || settings.can_start_published(needs),
             "setting `train.init` names no run of ours, and an original's checkpoint needs a transformer that reads \"pieces\", such as the preset `paper-uniter` or `paper-vl-bert`"
         );
-        let (mut sources, mut weights) = (pinned.find(settings, needs)?, Weights::Random);
+        let (mut artifacts, mut weights) = (pinned.find(settings, needs)?, Weights::Random);
         if matches!(text.input, TextInput::Pieces | TextInput::Features) {
-            sources.tokenizer = Some(pinned.find_tokenizer(&text.model)?);
+            artifacts.tokenizer = Some(pinned.find_tokenizer(&text.model)?);
         }
         if !train.init.is_empty() {
             ensure!(
                 !is_custom,
                 "setting `train.init` must name a run, since a backbone of your own cannot read an original's checkpoint"
             );
-            sources.start = Some(Artifact::of_files(&train.init, "checkpoint", &[init.into()])?);
+            artifacts.start = Some(Artifact::of_files(&train.init, "checkpoint", &[init.into()])?);
             weights = Weights::Published(init.into());
         } else if text.pretrained_weights && !is_custom {
-            let bert = sources.find_bert(&text.model)?;
+            let bert = artifacts.find_bert(&text.model)?;
             weights = Weights::Bert(bert.path.clone());
-            sources.start = Some(bert);
+            artifacts.start = Some(bert);
         }
-        let tokenizer = sources.tokenizer.as_ref().map(|input| input.path.clone());
-        Ok(Self { settings, sources, tokenizer, weights, reported: Once::new() })
+        let tokenizer = artifacts.tokenizer.as_ref().map(|input| input.path.clone());
+        Ok(Self { settings, artifacts, tokenizer, weights, reported: Once::new() })
     }
 
     /// The data and the way of training may differ, but not what the weights compute.
@@ -91,22 +92,23 @@ impl<'a> Start<'a> {
             run.check_has_best()?;
             file = run.best();
         }
-        let mut sources = run.inputs.sources.find(settings, needs)?;
-        run.inputs.sources.check_same(&sources)?;
+        let mut artifacts = run.inputs.artifacts.find(settings, needs)?;
+        run.inputs.artifacts.check_same(&artifacts)?;
         let tokenizer = run.has_tokenizer().then(|| run.tokenizer());
         let found = tokenizer
             .iter()
             .map(|file| Artifact::of_files(name, "tokenizer", std::slice::from_ref(file)))
             .next();
-        sources.tokenizer = found.transpose()?;
-        sources.start = Some(Artifact::of_files(name, "checkpoint", std::slice::from_ref(&file))?);
+        artifacts.tokenizer = found.transpose()?;
+        artifacts.start =
+            Some(Artifact::of_files(name, "checkpoint", std::slice::from_ref(&file))?);
         if settings.text.input == TextInput::Learnt {
             note!("starting from {name}, whose words are kept: any new ones are unknown to it");
         } else {
             note!("starting from {name}");
         }
         let weights = Weights::Run(run.into(), file);
-        Ok(Self { settings, sources, tokenizer, weights, reported: Once::new() })
+        Ok(Self { settings, artifacts, tokenizer, weights, reported: Once::new() })
     }
 
     /// Builds the backbone that the settings describe.
@@ -114,7 +116,7 @@ impl<'a> Start<'a> {
         let Settings { model, train, .. } = self.settings;
         let file = match &self.weights {
             Weights::Random | Weights::Run(..) => {
-                return Ok(model.init(self.sources.frozen_folder(), shape, device)?);
+                return Ok(model.init(self.artifacts.frozen_folder(), shape, device)?);
             }
             Weights::Bert(folder) => return Ok(model.init_from_bert(folder, shape, device)?),
             Weights::Published(file) => file,
@@ -151,7 +153,7 @@ impl<'a> Start<'a> {
                 message,
             });
         }
-        match self.sources.find_bert(name) {
+        match self.artifacts.find_bert(name) {
             Ok(bert) => Ok(Some(bert.path)),
             Err(error) => Err(vcr_models::Error::File {
                 path: self.settings.train.init.clone().into(),

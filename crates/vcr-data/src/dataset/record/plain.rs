@@ -10,7 +10,8 @@ use serde::{Deserialize, Deserializer};
 use super::json::parse_line;
 use super::rules::{UNPAIRED, label_fault, objects_fault, path_fault, sentence_fault};
 use super::{Boxes, Id, Labels, Record};
-use crate::dataset::detections::{Detections, Object};
+use crate::dataset::boxes::ImageObjects;
+use crate::dataset::detections::Object;
 use crate::dataset::sentence::Whole;
 use crate::{Problem, Sentence};
 
@@ -89,13 +90,13 @@ pub fn is_plain(json: &[u8]) -> Option<bool> {
 
 pub fn parse(
     json: &[u8],
-    (detections, allows_grid): &(Detections, bool),
+    ImageObjects { lines, allows_grid }: &ImageObjects,
     file: &Path,
     line: usize,
 ) -> Result<Record, Vec<Problem>> {
     let raw: Line = parse_line(json, file, line)?;
     let img_fn = raw.image.replace('\\', "/");
-    let entry = detections.0.get(&img_fn).filter(|_| raw.objects.is_none());
+    let entry = lines.0.get(&img_fn).filter(|_| raw.objects.is_none());
     let objects = raw.objects.as_ref().or(entry.map(|entry| &entry.objects));
     let names: Vec<_> = objects.into_iter().flatten().map(|object| object.name.clone()).collect();
     let sentences = |texts: &[Text]| {

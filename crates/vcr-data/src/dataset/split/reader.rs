@@ -7,8 +7,9 @@ use rayon::prelude::*;
 use super::SPLITS;
 use super::lines::Lines;
 use super::rows::Rows;
+use crate::dataset::boxes::ImageObjects;
 use crate::dataset::record::plain;
-use crate::{DefaultBoxes, Detections, Problem, Record, Result};
+use crate::{DefaultBoxes, Problem, Record, Result};
 
 /// Lines that are parsed side by side. With the limit on a line, this bounds the memory in use.
 const LINES_AT_ONCE: usize = 128;
@@ -27,8 +28,8 @@ pub fn file_of(folder: &Path, name: &str) -> PathBuf {
 pub struct Reader<'a> {
     path: &'a Path,
     format: Format<'a>,
-    /// Present for a plain dataset, with whether a record that they lack gets the grid.
-    pub detections: Option<(Detections, bool)>,
+    /// Present for a plain dataset.
+    pub detections: Option<ImageObjects>,
 }
 
 enum Format<'a> {
