@@ -56,6 +56,8 @@ class LoraTrainer(Trainer):
             [self.lay_out(q, task) for task in range(2)] for q in range(len(self.questions))
         ]
         self.kept: list[Tensor] = []
+        # Of the last task's choices, `[questions, 4]`.
+        self.writing_losses = torch.zeros(0)
 
     def ids(self, text: str) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=False).input_ids)
@@ -162,8 +164,15 @@ class LoraTrainer(Trainer):
                 for pair in zip(attention, covered, strict=True)
             ]
             scores = (found - self.run(blind, tables)[0]).view(-1, 4) / self.model["temperature"]
+            lengths = torch.cat([row.scored[:, 2].bincount() for row in seeing])
+            self.writing_losses = (-found / lengths).view(-1, 4)
             outputs.append((scores, pad_sequence(maps, True).movedim(1, 3)))
         return outputs, self.batches.mask(torch.tensor([len(own) for own in covered]))
+
+    def loss(self, asked: list[int]) -> Tensor:
+        loss, labels = super().loss(asked), self.batches.labels(asked)[1]
+        writing = self.writing_losses.gather(1, labels[:, None]).mean()
+        return loss + self.settings["train"]["writing_weight"] * writing
 
     def load(self, weights: dict[str, Tensor]) -> None:
         for name, parts in smolvlm.factors(self.networks).items():

@@ -39,10 +39,10 @@ class Round:
             torch.cuda.synchronize()
         return time.perf_counter() - started
 
-    def report(self, per_second: float) -> None:
+    def report(self, per_second: float, **more: object) -> None:
         peak = resident("VmHWM")
         if self.device == "cuda":
             peak = torch.cuda.max_memory_reserved()
         elif peak and self.at_start:
             peak -= self.at_start
-        print(json.dumps({"per_second": per_second, "peak_mb": peak and peak / 1e6}))
+        print(json.dumps({"per_second": per_second, "peak_mb": peak and peak / 1e6, **more}))

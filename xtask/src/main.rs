@@ -4,6 +4,8 @@ mod bench;
 mod case;
 mod check;
 #[cfg(target_os = "linux")]
+mod data;
+#[cfg(target_os = "linux")]
 mod emulate;
 mod generated;
 mod gpu_check;
@@ -54,6 +56,9 @@ enum Task {
     /// Measure a run on generated data of VCR's size, and reading features from disk
     #[cfg(target_os = "linux")]
     BenchScale(scale::BenchScale),
+    /// Measure reading a large parquet file, and making rationales from explanations
+    #[cfg(target_os = "linux")]
+    BenchData(data::BenchData),
     /// Build a bundle that runs the checks and benchmarks on a GPU machine without Rust
     GpuCheck(gpu_check::GpuCheck),
     /// Run here what that bundle runs
@@ -83,6 +88,8 @@ impl Task {
             Self::BenchTrain(bench) => bench.run(backend),
             #[cfg(target_os = "linux")]
             Self::BenchScale(bench) => bench.run(),
+            #[cfg(target_os = "linux")]
+            Self::BenchData(bench) => bench.run(),
             Self::GpuCheck(bundle) => bundle.run(),
             Self::GpuStages(stages) => stages.run(),
             #[cfg(target_os = "linux")]

@@ -52,8 +52,11 @@ fn list(problems: &[Problem]) -> String {
 pub struct Problem {
     /// The file.
     pub file: String,
-    /// The line, counted from 1.
+    /// The line or the row, counted from 1.
     pub line: Option<usize>,
+    /// Whether the file has rows and columns, and no lines.
+    #[serde(skip)]
+    pub(crate) is_row: bool,
     /// The key or column.
     pub field: Option<String>,
     /// What is wrong, and the remedy.
@@ -63,11 +66,15 @@ pub struct Problem {
 impl Problem {
     pub(crate) fn new(file: &Path, message: impl fmt::Display) -> Self {
         let (file, message) = (file.display().to_string(), shorten(message.to_string()));
-        Self { file, line: None, field: None, message }
+        Self { file, line: None, is_row: false, field: None, message }
     }
 
     pub(crate) fn on_line(self, line: usize) -> Self {
         Self { line: Some(line), ..self }
+    }
+
+    pub(crate) fn on_row(self, row: usize) -> Self {
+        Self { is_row: true, ..self.on_line(row) }
     }
 
     pub(crate) fn in_field(self, field: impl Into<String>) -> Self {
@@ -94,11 +101,12 @@ impl From<Problem> for Error {
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}", self.file)?;
+        let [across, down] = if self.is_row { ["row", "column"] } else { ["line", "field"] };
         if let Some(line) = self.line {
-            write!(f, ", line {line}")?;
+            write!(f, ", {across} {line}")?;
         }
         if let Some(field) = &self.field {
-            write!(f, ", field `{field}`")?;
+            write!(f, ", {down} `{field}`")?;
         }
         write!(f, ": {}", self.message)
     }

@@ -50,7 +50,10 @@ fn most_choices(split: &Split) -> [usize; 2] {
 /// dataset's ids are in the column `id`, and a question with fewer choices leaves cells empty.
 pub fn write(path: &Path, split: &Split, rows: &[Probabilities]) -> Result<()> {
     let id = if split.is_plain() { PLAIN_ID_COLUMN } else { ID_COLUMN };
-    let choices = most_choices(split);
+    let most = |task: usize| {
+        rows.iter().filter_map(|row| row.groups.get(task)).map(Vec::len).fold(0, Ord::max)
+    };
+    let choices = [most(0), most(1)];
     write_atomically(path, |file| {
         let mut csv = csv::Writer::from_writer(file);
         csv.write_record([id.to_string()].into_iter().chain(places(choices).map(column_name)))?;
@@ -71,8 +74,13 @@ pub fn read(path: &Path, split: &Split) -> Result<Vec<Probabilities>> {
     let header = table.header(names)?;
     let id_column = names[if header.has(ID_COLUMN) { 0 } else { names.len() - 1 }];
     let id_place = header.place(id_column)?;
+    // Another tool knows nothing of the rationales that we make.
+    let answers_only = split.has_made_rationales() && !header.has(&column_name((1, 0)));
+    let scored = |[answers, rationales]: [usize; 2]| {
+        places([answers, if answers_only { 0 } else { rationales }])
+    };
     let columns =
-        places(most_choices(split)).map(|place| Ok((place, header.place(&column_name(place))?)));
+        scored(most_choices(split)).map(|place| Ok((place, header.place(&column_name(place))?)));
     let columns = columns.collect::<Result<HashMap<_, _>>>()?;
 
     let questions: HashMap<_, _> = (split.records().iter().enumerate())
@@ -97,7 +105,7 @@ pub fn read(path: &Path, split: &Split) -> Result<Vec<Probabilities>> {
             continue;
         };
         let (record, mut groups) = (&split.records()[index], Vec::new());
-        for place in places(record.choice_counts()) {
+        for place in scored(record.choice_counts()) {
             groups.resize(place.0 + 1, Vec::new());
             let (cell, name) = (&cells[columns[&place]], &header.cells[columns[&place]]);
             match cell.replacen(',', ".", 1).parse::<f64>() {

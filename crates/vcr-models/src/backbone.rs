@@ -48,12 +48,14 @@ pub struct Prediction<B: Backend> {
     pub log_odds: Option<Tensor<B, 2>>,
     /// `[1]`: a loss of the model's own, added to the objective.
     pub auxiliary_loss: Option<Tensor<B, 1>>,
+    /// `[batch, choices]`: a language model's cross-entropy per token, for writing each choice.
+    pub writing_losses: Option<Tensor<B, 2>>,
 }
 
 impl<B: Backend> Prediction<B> {
     /// Scores alone.
     pub fn new(scores: Tensor<B, 2>) -> Self {
-        Self { scores, maps: None, log_odds: None, auxiliary_loss: None }
+        Self { scores, maps: None, log_odds: None, auxiliary_loss: None, writing_losses: None }
     }
 
     /// Adds attention maps.
@@ -64,6 +66,11 @@ impl<B: Backend> Prediction<B> {
     /// Asks for the two-class loss.
     pub fn with_log_odds(self, log_odds: Tensor<B, 2>) -> Self {
         Self { log_odds: Some(log_odds), ..self }
+    }
+
+    /// Lets training teach it to write the correct rationale.
+    pub fn with_writing_losses(self, losses: Tensor<B, 2>) -> Self {
+        Self { writing_losses: Some(losses), ..self }
     }
 
     /// Adds a loss, which must be a mean over the batch.

@@ -23,6 +23,8 @@ pub struct Needs {
     pub reads_sentences: bool,
     /// Whether its scores mean something before any training.
     pub is_zero_shot: bool,
+    /// Whether it can [`generate`](crate::Backbone::generate) text.
+    pub can_write: bool,
     /// The most word pieces that a candidate may have.
     pub max_pieces: usize,
     /// Whether it returns attention maps, without which it cannot be aligned.
@@ -92,6 +94,7 @@ impl Default for Needs {
             reads_word_features: true,
             reads_sentences: false,
             is_zero_shot: false,
+            can_write: false,
             max_pieces: MAX_POSITIONS,
             has_maps: true,
             has_shifts: false,

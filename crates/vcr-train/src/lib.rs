@@ -45,7 +45,7 @@ pub use process::{
 };
 use report::Report;
 pub use run::{Run, Source};
-pub use scores::Scores;
+pub use scores::{ExplanationScores, Scores};
 pub use settings::Settings;
 pub use training::Training;
 #[doc(hidden)]

@@ -49,6 +49,35 @@ pub struct Scores {
     /// Their mean weight on the whole image.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub whole_image: Option<f64>,
+    /// Of the explanations that the model has written, if it was asked to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub explanations: Option<ExplanationScores>,
+}
+
+/// How near written explanations come to people's, over the questions whose answer is right.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ExplanationScores {
+    /// How many were scored.
+    pub questions: usize,
+    /// BLEU-4 of all of them together, from 0 to 1.
+    pub bleu_4: f64,
+    /// Their mean ROUGE-L, from 0 to 1.
+    pub rouge_l: f64,
+    /// Their mean CIDEr-D, from 0 to 10.
+    pub cider: f64,
+    /// The 95 % interval of each, by its name, from resampling the images. A single image gives none.
+    pub intervals: BTreeMap<String, [f64; 2]>,
+}
+
+impl ExplanationScores {
+    /// The keys and the headings.
+    pub(crate) const NAMES: [(&str, &str); 3] =
+        [("bleu_4", "BLEU-4"), ("rouge_l", "ROUGE-L"), ("cider", "CIDEr")];
+
+    pub(crate) fn values(&self) -> [f64; 3] {
+        [self.bleu_4, self.rouge_l, self.cider]
+    }
 }
 
 pub(crate) fn absent() -> f64 {

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use vcr_data::batch::{Batch, Candidate, Examples, Piece, Span};
 use vcr_train::settings::TextInput;
 
-use super::rows::{Request, Work, Workload};
+use super::rows::{Request, WRITTEN_TOKENS, Work, Workload};
 use super::worker::{Outcome, Updates};
 use crate::generated::{self, Stores};
 use crate::process::{PeerChoice, json_from, peer_script};
@@ -38,6 +38,12 @@ impl Peer {
         let examples = generated::examples(folder, &request.settings, Stores::FULL_WIDTH)?;
         let questions = (0..examples.split().records().len()).map(|q| question(&examples, q));
         let questions = questions.collect::<Result<Vec<_>>>()?;
+        if request.work == Work::Write {
+            let plan = json!({"shape": examples.shape(), "questions": questions, "tokens": WRITTEN_TOKENS});
+            std::fs::write(folder.join("plan.json"), plan.to_string())?;
+            let theirs = self.script("torch_generate.py", folder)?;
+            return check_texts(ours, &theirs).map(|()| theirs);
+        }
         let run = |warm_up: &Updates, timed: &Updates| {
             let plan = json!({"shape": examples.shape(), "questions": questions, "warm_up": warm_up, "timed": timed, "shares_prefix": request.shares_prefix});
             std::fs::write(folder.join("plan.json"), plan.to_string())?;
@@ -130,6 +136,18 @@ fn question(examples: &Examples, index: usize) -> Result<Value> {
         "spans": ([&answers, &rationales].map(|task| task.candidates.iter().map(spans).collect::<Vec<_>>())),
         "tasks": ([answers, rationales].map(|task| task.candidates.iter().map(parts).collect::<Vec<_>>())),
     }))
+}
+
+/// Random weights have many near ties, which rounding decides, so a few texts may differ.
+fn check_texts(ours: &Outcome, theirs: &Outcome) -> Result<()> {
+    let (all, same) =
+        (ours.texts.len(), ours.texts.iter().zip(&theirs.texts).filter(|(a, b)| a == b).count());
+    ensure!(
+        4 * same >= 3 * all,
+        "PyTorch computes another model: only {same} of {all} texts are ours"
+    );
+    eprintln!("from the same weights, {same} of {all} texts are the same");
+    Ok(())
 }
 
 /// The first loss shows that the models agree, and the second that their updates do.

@@ -12,6 +12,9 @@ pub const REQUEST: &str = "request.json";
 /// A dataset of one question, beside the measured one: preparing it costs what loading costs.
 pub const WARM_UP: &str = "warm-up";
 
+/// Of each explanation. Random weights never end one, and real ones have about so many.
+pub const WRITTEN_TOKENS: usize = 24;
+
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Work {
@@ -22,6 +25,8 @@ pub enum Work {
     /// Two small steps without dropout, from weights that the peer loads.
     Proof,
     Eval,
+    /// An explanation for each question.
+    Write,
     Words,
     Regions,
     /// Both towers.
@@ -65,6 +70,7 @@ pub fn all(on_gpu: bool) -> Vec<Workload> {
         smolvlm("train-smolvlm-shared", true),
         row("eval-vanilla", Work::Eval, "vanilla", [768, 7680]),
         row("eval-uniter", Work::Eval, "uniter", [48, 2400]),
+        row("write-smolvlm", Work::Write, "smolvlm-256m", [72, 1152]),
         row("prepare-words", Work::Words, "vanilla", [64, 3200]),
         row("prepare-regions", Work::Regions, "vanilla", [64, 640]),
         row("prepare-siglip", Work::Siglip, "siglip", [24, 1600]),
@@ -105,7 +111,7 @@ impl Workload {
                 settings.text.model = encoder.display().to_string();
                 dataset.picture = [1920, 1080];
             }
-            Work::Train | Work::Proof | Work::Eval => {}
+            Work::Train | Work::Proof | Work::Eval | Work::Write => {}
         }
         dataset.write(folder, "train")?;
         if matches!(self.work, Work::Words | Work::Regions | Work::Siglip) {

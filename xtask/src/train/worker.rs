@@ -11,7 +11,7 @@ use vcr_train::Settings;
 use vcr_train::backend::Job;
 use vcr_train::stepper::Stepper;
 
-use super::rows::{REQUEST, Request, WARM_UP, Work};
+use super::rows::{REQUEST, Request, WARM_UP, WRITTEN_TOKENS, Work};
 use crate::generated::{self, Stores};
 use crate::process::{memory, reserved_on_gpu};
 
@@ -29,6 +29,8 @@ pub struct Outcome {
     pub alignment_share: Option<f64>,
     /// Of a proof's steps.
     pub losses: Vec<f64>,
+    /// What was written for each question.
+    pub texts: Vec<String>,
     /// The passes that were run, untimed and then timed.
     pub warm_up: Updates,
     pub timed: Updates,
@@ -58,6 +60,15 @@ impl Worker {
                 outcome.losses.push(stepper.train(update)?);
             }
             return Ok(outcome);
+        }
+
+        if *work == Work::Write {
+            // The warm-up also turns the weights into the form that the kernels read.
+            let warm_up = if reserved_on_gpu(device).is_some() { WRITTEN_TOKENS } else { 1 };
+            outcome.warm_up_seconds = Some(seconds(|| stepper.write(warm_up).map(drop))?);
+            let taken =
+                seconds(|| stepper.write(WRITTEN_TOKENS).map(|texts| outcome.texts = texts))?;
+            return Ok(Outcome { per_second: questions.len() as f64 / taken, ..outcome });
         }
 
         outcome.timed = match work {

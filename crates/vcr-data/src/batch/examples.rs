@@ -11,7 +11,7 @@ use super::objects::CORNERS;
 use super::regions::Regions;
 use super::{Batch, Candidate, InputShape, Objects, Padding, TaskInput, TextEncoding};
 use crate::store::FeatureStore;
-use crate::{Labels, Phrasing, Problem, Result, Split, Task};
+use crate::{Labels, Phrasing, Problem, Result, Sentence, Split, Task};
 
 type WordEncoder = dyn Fn(&[Phrasing]) -> Vec<Vec<f16>> + Send + Sync;
 
@@ -204,8 +204,8 @@ impl Examples {
             Tensor::from_ints(&values[..], device)
         };
         let evidence = questions.iter().map(|&question| {
-            let place = 1 + self.split.records()[question].evidence?;
-            (place < self.regions.annotated(&self.split, question)).then_some(place)
+            let places = self.split.records()[question].evidence.iter().map(|object| 1 + object);
+            places.filter(|&place| place < self.regions.annotated(&self.split, question)).collect()
         });
         Ok(Batch {
             evidence: evidence.collect(),
@@ -242,7 +242,30 @@ impl Examples {
         asked: &[(usize, Task)],
         objects: Objects<B>,
     ) -> Result<TaskInput<B>> {
-        let mut input = self.text_input(asked, objects)?;
+        self.with_image_inputs(self.text_input(asked, objects)?, asked)
+    }
+
+    /// For a model that writes its own response: each question has one candidate, whose response is
+    /// a placeholder. The question need have no choices for the task.
+    pub fn prompts<B: Backend>(
+        &self,
+        asked: &[(usize, Task)],
+        objects: Objects<B>,
+    ) -> Result<TaskInput<B>> {
+        let placeholder = Sentence::from_text("?");
+        let candidate = |&(question, task): &(usize, Task)| {
+            let phrasing = self.split.records()[question].phrasing(task, &placeholder);
+            self.text.encode(&phrasing, self.regions.annotated(&self.split, question))
+        };
+        let input = TaskInput::new(objects, asked.iter().map(candidate).collect(), self.padding);
+        self.with_image_inputs(input, asked)
+    }
+
+    fn with_image_inputs<B: Backend>(
+        &self,
+        mut input: TaskInput<B>,
+        asked: &[(usize, Task)],
+    ) -> Result<TaskInput<B>> {
         for (name, store) in &self.image_inputs {
             let images = asked.iter().map(|&(question, _)| self.split.image_of(question));
             store.will_read(images.clone());

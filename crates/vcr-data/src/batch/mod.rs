@@ -195,8 +195,8 @@ pub struct Batch<B: Backend> {
     pub answer_labels: Tensor<B, 1, Int>,
     /// `[batch]`
     pub rationale_labels: Tensor<B, 1, Int>,
-    /// For each question, the place in its object list of any object that the data names as its evidence.
-    pub evidence: Vec<Option<usize>>,
+    /// For each question, the places in its object list of the objects that the data names as evidence.
+    pub evidence: Vec<Vec<usize>>,
 }
 
 impl<B: Backend> Batch<B> {

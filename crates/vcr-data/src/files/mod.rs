@@ -90,6 +90,33 @@ fn not_a_regular_file() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, "is a folder, pipe or device, not a regular file")
 }
 
+/// Points `link` at `target`, which need not exist yet. The dataset may have moved since the last time.
+pub fn link(target: &Path, link: &Path) -> Result<()> {
+    let target = std::path::absolute(target).map_err(Error::io(target))?;
+    let is_right = || link.read_link().is_ok_and(|old| old == target);
+    if is_right() {
+        return Ok(());
+    }
+    if link.is_symlink() {
+        _ = std::fs::remove_file(link).or_else(|_| std::fs::remove_dir(link));
+    }
+    #[cfg(unix)]
+    let made = std::os::unix::fs::symlink(&target, link);
+    #[cfg(windows)]
+    let made = if target.is_dir() {
+        std::os::windows::fs::symlink_dir(&target, link)
+    } else {
+        std::os::windows::fs::symlink_file(&target, link)
+    };
+    // Another shard may have been first.
+    made.or_else(|error| if is_right() { Ok(()) } else { Err(error) }).map_err(|error| {
+        let message = format!(
+            "cannot be linked to the images ({error}); put it on a disk that has symbolic links"
+        );
+        Problem::new(link, message).into()
+    })
+}
+
 /// Maps a large file into memory. No program may cut it or write into it meanwhile: reading a part
 /// that has been cut off ends the process.
 pub(crate) fn map(path: &Path) -> Result<Mmap> {

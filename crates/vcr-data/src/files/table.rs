@@ -39,15 +39,24 @@ impl<'a> Table<'a> {
             .chain(header.unwrap_or_default().bytes())
             .find(|byte| b",;\t|".contains(byte));
 
-        let file = BufReader::new(Cursor::new(start).chain(file));
-        let (delimiter, quotes) = (delimiter.unwrap_or(b','), Quotes::default());
-        let feeder = LineFeeder { file, line: 1, row_line: None, row_bytes: 0, delimiter, quotes };
+        let file = BufReader::with_capacity(1 << 16, Cursor::new(start).chain(file));
+        let is_tsv = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("tsv"));
+        let delimiter = delimiter.unwrap_or(if is_tsv { b'\t' } else { b',' });
+        let (quotes, limit) = (Quotes::default(), MAX_ROW_BYTES);
+        let feeder =
+            LineFeeder { file, line: 1, row_line: None, row_bytes: 0, limit, delimiter, quotes };
         let csv = csv::ReaderBuilder::new()
             .has_headers(false)
             .flexible(true)
             .delimiter(delimiter)
             .from_reader(feeder);
         Ok(Self { path, csv })
+    }
+
+    /// For rows that may hold an image.
+    pub fn with_limit(mut self, limit: usize) -> Self {
+        self.csv.get_mut().limit = limit;
+        self
     }
 
     /// The first row that has one of `names`, or else the very first.
@@ -64,6 +73,17 @@ impl<'a> Table<'a> {
         first.ok_or_else(|| Problem::new(self.path, "is empty; write it again").into())
     }
 
+    /// The same for columns of any names. No row is passed over unless the header has `name`.
+    pub fn header_or_first(&mut self, name: &str) -> Result<Header<'a>> {
+        let mut probe = Self::open(self.path, [name; 2])?.with_limit(self.csv.get_ref().limit);
+        if probe.header(&[name]).is_ok_and(|header| header.has(name)) {
+            return self.header(&[name]);
+        }
+        let (line, cells) =
+            self.next_row()?.ok_or_else(|| Problem::new(self.path, "is empty; write it again"))?;
+        Ok(Header { path: self.path, line, cells })
+    }
+
     /// The next row that is not blank, trimmed, and the line on which it begins.
     pub fn next_row(&mut self) -> Result<Option<(usize, StringRecord)>> {
         let mut cells = StringRecord::new();
@@ -72,9 +92,10 @@ impl<'a> Table<'a> {
             let feeder = self.csv.get_mut();
             let line = feeder.row_line.take().unwrap_or(feeder.line);
             let fault = |message: String| Problem::new(self.path, message).on_line(line).into();
-            if std::mem::take(&mut feeder.row_bytes) > MAX_ROW_BYTES {
+            if std::mem::take(&mut feeder.row_bytes) > feeder.limit {
                 return Err(fault(format!(
-                    "is longer than {MAX_ROW_BYTES} bytes; write one question per line, and close every quote"
+                    "is longer than {} bytes; write one question per line, and close every quote",
+                    feeder.limit
                 )));
             }
             if let Some(line) = feeder.quotes.fault.filter(|_| outcome.is_ok()) {
@@ -137,13 +158,14 @@ struct LineFeeder {
     line: usize,
     row_line: Option<usize>,
     row_bytes: usize,
+    limit: usize,
     delimiter: u8,
     quotes: Quotes,
 }
 
 impl Read for LineFeeder {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.row_bytes > MAX_ROW_BYTES {
+        if self.row_bytes > self.limit {
             return Ok(0);
         }
         let available = self.file.fill_buf()?;

@@ -59,7 +59,7 @@ impl Scenes {
 
     /// Whether a record is one that [`write`](Self::write) makes. Real data may name its evidence too.
     pub fn has_made(record: &Record) -> bool {
-        record.evidence.is_some() && record.objects.iter().all(|name| name == CLASS_NAME)
+        !record.evidence.is_empty() && record.objects.iter().all(|name| name == CLASS_NAME)
     }
 
     /// Whether an image has the size of a scene, and only its kind of object.
@@ -174,7 +174,7 @@ mod tests {
                 let mentions = |value: &String| sentence.tokens().any(|t| t == Token::Word(value));
                 (0..objects.len()).filter(|&object| objects[object].iter().any(mentions)).collect()
             };
-            let (evidence, labels) = (record.evidence.unwrap(), record.labels.unwrap());
+            let (evidence, labels) = (record.evidence[0], record.labels.unwrap());
             match &Vec::from_iter(record.question.tagged())[..] {
                 [] => assert_eq!(described(&record.question), [evidence]),
                 tag => tagged += usize::from(tag == [evidence as u32]),
@@ -210,7 +210,7 @@ mod tests {
         let split = Split::read(folder.path(), "train").unwrap();
         let mut relations = std::collections::HashSet::new();
         for record in split.records() {
-            let (text, evidence) = (record.question.to_string(), record.evidence.unwrap());
+            let (text, evidence) = (record.question.to_string(), record.evidence[0]);
             let Some(anchor) = record.question.tagged().next().filter(|_| text.contains(" one "))
             else {
                 continue;

@@ -46,6 +46,11 @@ pub fn spans(words: &[Word]) -> Vec<(Span, usize)> {
     spans
 }
 
+pub fn join(spans: &[(Span, usize)]) -> String {
+    let space = |span: &Span| if span.is_spaced { " " } else { "" };
+    spans.iter().flat_map(|(span, _)| [space(span), &span.text]).collect()
+}
+
 /// The first span of `text` is like `first`, and the last has the `region`.
 fn push(spans: &mut Vec<(Span, usize)>, mut text: &str, mut first: Span, region: usize) {
     while !text.is_empty() {
@@ -82,11 +87,6 @@ mod tests {
         spans(&record.words(&record.question))
     }
 
-    fn written(spans: &[(Span, usize)]) -> String {
-        let space = |span: &Span| if span.is_spaced { " " } else { "" };
-        spans.iter().flat_map(|(span, _)| [space(span), &span.text]).collect()
-    }
-
     #[test]
     fn any_typed_text_comes_back_unchanged() {
         let pieces = [
@@ -105,7 +105,7 @@ mod tests {
             let record =
                 Record::from_text(Vec::new(), "?", std::slice::from_ref(&text), &[]).unwrap();
             let words = record.words(&record.answer_choices[0]);
-            assert_eq!([written(&spans(&words)), Word::join(&words)], [&*text; 2]);
+            assert_eq!([join(&spans(&words)), Word::join(&words)], [&*text; 2]);
             assert!(spans(&words).iter().all(|(span, _)| !span.needs_capital));
             assert_eq!(record.written_out(Task::Answer)[2], Some(text.to_lowercase()));
         }
@@ -113,13 +113,10 @@ mod tests {
 
     #[test]
     fn tags_are_written_out_and_only_the_tokens_of_vcr_are_joined() {
-        assert_eq!(
-            written(&of("Is [0, 1] by ([0])'s ?")),
-            "Is Casey and dining table by (Casey)'s ?"
-        );
+        assert_eq!(join(&of("Is [0, 1] by ([0])'s ?")), "Is Casey and dining table by (Casey)'s ?");
         let record = Record::from_text(Vec::new(), "?", &[], &[]).unwrap();
         let tokens = "it ' s a well - known 3 . 5 % , no ?".split(' ').map(Token::Word).collect();
-        assert_eq!(written(&spans(&record.words(&tokens))), "it's a well-known 3.5%, no?");
+        assert_eq!(join(&spans(&record.words(&tokens))), "it's a well-known 3.5%, no?");
     }
 
     #[test]

@@ -69,18 +69,19 @@ impl Record {
 
     /// The text of each candidate of a task.
     pub fn phrasings(&self, task: Task) -> Vec<Phrasing<'_>> {
-        let question = self.words(&self.question);
+        self.choices(task).iter().map(|choice| self.phrasing(task, choice)).collect()
+    }
+
+    pub(crate) fn phrasing<'a>(&'a self, task: Task, response: &'a Sentence) -> Phrasing<'a> {
         let given_answer = match task {
             Task::Answer => Vec::new(),
             Task::Rationale(answer) => self.words(&self.answer_choices[answer]),
         };
-        (self.choices(task).iter())
-            .map(|choice| Phrasing {
-                question: question.clone(),
-                given_answer: given_answer.clone(),
-                response: self.words(choice),
-            })
-            .collect()
+        Phrasing {
+            question: self.words(&self.question),
+            given_answer,
+            response: self.words(response),
+        }
     }
 
     /// What a model has written, with the name of each person that the record tags as that tag again.
@@ -93,7 +94,8 @@ impl Record {
             // A name that was also typed may mean someone else.
             uses.all(|word| word.region == first.region).then(|| format!("[{}]", first.region - 1))
         };
-        let (has_objects, mut text) = (!self.objects.is_empty(), String::new());
+        let (has_objects, mut text) =
+            (!self.objects.is_empty() && !self.is_on_grid(), String::new());
         for (place, part) in Sentence::typed(written, has_objects).parts().iter().enumerate() {
             if place % 2 == 1 {
                 text.push('\\');
@@ -105,6 +107,20 @@ impl Record {
             }
         }
         Sentence::typed(&text, has_objects)
+    }
+
+    /// A sentence as a language model reads it, with names and classes for its tags.
+    pub fn in_words(&self, sentence: &Sentence) -> String {
+        crate::text::spans::join(&crate::text::spans::spans(&self.words(sentence)))
+    }
+
+    /// The same for typed text. What would be a tag on no object stays as it is.
+    pub fn text_in_words(&self, text: &str) -> String {
+        let sentence = Sentence::typed(text, !self.is_on_grid());
+        if sentence.tagged().any(|object| object as usize >= self.objects.len()) {
+            return text.into();
+        }
+        self.in_words(&sentence)
     }
 
     /// A tag gives one word per object, with no "and" between them.

@@ -23,7 +23,7 @@ pub struct Adapted {
     pub scale: f32,
     pub factors: DType,
     /// Lets the CPU multiply by the frozen weight in [fixed point](super::FixedPoint).
-    pub is_training: bool,
+    pub may_round: bool,
     /// Rows whose output it still finds in f32.
     pub exact_rows: Vec<usize>,
     /// Only the backward pass is wanted, so a kernel returns its input in place of the output.

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::builder::PossibleValuesParser;
 use clap::{Args, Parser, Subcommand};
 use vcr_data::Part;
@@ -11,15 +11,18 @@ use vcr_data::scenes::{Level, Scenes};
 use super::ask::Ask;
 use super::compare::Compare;
 use super::detect::Detect;
+use super::eval::Eval;
 use super::export::Export;
 use super::heads::Heads;
+use super::predict::Predict;
 use super::presets::Presets;
-use super::scoring::{Eval, Predict, Score};
+use super::score::Score;
 use super::study::WriteReport;
 use crate::backend::BackendChoice;
-use crate::inputs::model_type;
+use crate::evaluation::{MOST_TOKENS, Subject};
+use crate::inputs::{Dataset, model_type};
 use crate::run::{CONFIG, folder_of, locate};
-use crate::settings::arguments::{assignment, level, question_count};
+use crate::settings::arguments::{Columns, assignment, level, question_count};
 use crate::settings::{Align, preset_names};
 use crate::study::Study;
 use crate::{Run, Settings, Source};
@@ -56,11 +59,11 @@ pub enum Command {
     Import(super::import::ImportCommand),
     /// Compute any missing features, then train a run
     Train(Train),
-    /// Score a run's best checkpoint, or an ensemble of runs
+    /// Score a run's best checkpoint, an ensemble of runs, or an untrained preset
     Eval(Eval),
-    /// Write the leaderboard file of a run, or of an ensemble
+    /// Write the leaderboard file of a run or an ensemble, or its predictions as text
     Predict(Predict),
-    /// Score any tool's leaderboard file
+    /// Score any tool's leaderboard file, or its answers and explanations
     Score(Score),
     /// Say how much better one run or leaderboard file is than another, and how surely
     Compare(Compare),
@@ -115,10 +118,24 @@ pub struct WriteScenes {
 }
 
 #[derive(Args)]
+pub struct Data {
+    /// The dataset: a folder, a published file, or a name on the Hugging Face hub
+    #[arg(id = "data", long, value_name = "DATA")]
+    pub name: PathBuf,
+    #[command(flatten)]
+    pub columns: Columns,
+}
+
+impl Data {
+    pub fn dataset(&self) -> Dataset {
+        Dataset { name: self.name.clone(), columns: self.columns.pairs.clone() }
+    }
+}
+
+#[derive(Args)]
 pub struct Check {
-    /// The dataset folder
-    #[arg(long, value_name = "DIR")]
-    pub data: PathBuf,
+    #[command(flatten)]
+    pub data: Data,
     /// Leave the images and their metadata unread
     #[arg(long)]
     pub records_only: bool,
@@ -135,9 +152,8 @@ pub struct Prepare {
 
 #[derive(Args)]
 pub struct Setup {
-    /// The dataset folder
-    #[arg(long, value_name = "DIR")]
-    pub data: PathBuf,
+    #[command(flatten)]
+    pub data: Data,
     /// Where feature stores are kept
     #[arg(long, value_name = "DIR", default_value = "features")]
     pub features: PathBuf,
@@ -189,13 +205,21 @@ pub struct Train {
     /// Continue the run, or start it if there is none
     #[arg(long)]
     pub resume: bool,
+    /// Then write the test split's leaderboard file, or its predictions as FILE.jsonl
+    #[arg(long, value_name = "FILE.csv")]
+    pub predict: Option<PathBuf>,
 }
 
 #[derive(Args)]
 pub struct DataOptions {
-    /// The dataset folder [default: the run's]
-    #[arg(long, value_name = "DIR")]
+    /// The dataset: a folder, a published file, or a name on the Hugging Face hub [default: the run's]
+    #[arg(long, value_name = "DATA")]
     pub data: Option<PathBuf>,
+    #[command(flatten)]
+    columns: Columns,
+    /// Leave out the invalid questions, as scoring a run that was trained so does anyway
+    #[arg(long)]
+    pub skip_invalid: bool,
     /// Where feature stores are kept [default: the run's if it still exists, else features]
     #[arg(long, value_name = "DIR")]
     features: Option<PathBuf>,
@@ -209,7 +233,8 @@ impl Setup {
             (Some(preset), _) => Settings::preset(preset)?,
             (None, Some(file)) => Settings::read(file)?,
             (None, None) => Settings::preset(
-                Settings::preset_for(&model_type).unwrap_or(Settings::default_preset(&self.data)),
+                Settings::preset_for(&model_type)
+                    .unwrap_or(Settings::default_preset(&self.data.name)),
             )?,
         };
         if let Some(name) = &self.model {
@@ -251,13 +276,48 @@ impl Train {
 }
 
 impl DataOptions {
-    pub fn source(&self, run: &Run, split: &str) -> Source {
-        let own = run.source(split);
-        let kept = if own.features.is_dir() { own.features } else { "features".into() };
-        Source {
-            data: self.data.clone().unwrap_or(own.data),
-            features: self.features.clone().unwrap_or(kept),
-            ..own
-        }
+    /// Without a `run`, the options must name the dataset.
+    pub fn source(&self, run: Option<&Run>, split: &str) -> Result<Source> {
+        ensure!(
+            run.is_some() || self.data.is_some(),
+            "without a run, there is no dataset to go by; add --data"
+        );
+        let own = run.map(|run| run.source(split));
+        let kept = own.as_ref().map(|own| own.features.clone()).filter(|folder| folder.is_dir());
+        let skip_invalid = self.skip_invalid || own.as_ref().is_some_and(|own| own.skip_invalid);
+        let (data, mut columns) = match own.filter(|_| self.data.is_none()) {
+            Some(own) => (own.data, own.columns),
+            None => (self.data.clone().unwrap_or_default(), Vec::new()),
+        };
+        columns.extend_from_slice(&self.columns.pairs);
+        let features = self.features.clone().or(kept).unwrap_or("features".into());
+        Ok(Source { data, columns, split: split.into(), features, skip_invalid })
+    }
+
+    /// The questions of `first`, with the features of another member of its ensemble.
+    pub fn source_like(&self, first: &Source, member: &Subject) -> Source {
+        let own = self.source(member.run(), &first.split);
+        Source { features: own.map_or(first.features.clone(), |own| own.features), ..first.clone() }
+    }
+}
+
+#[derive(Args)]
+pub struct Explain {
+    /// Have a language model write a reason for each of its own answers
+    #[arg(long)]
+    explain: bool,
+    /// The most tokens of such a reason
+    #[arg(long, value_name = "N", requires = "explain", default_value_t = MOST_TOKENS as u16, value_parser = clap::value_parser!(u16).range(1..=1024))]
+    max_tokens: u16,
+}
+
+impl Explain {
+    /// The most tokens, if reasons are wanted. Refuses what cannot write them.
+    pub fn tokens(&self, subjects: &[Subject]) -> Result<Option<usize>> {
+        ensure!(
+            !self.explain || subjects.iter().all(|own| own.settings().model.needs().can_write),
+            "only a language model such as `smolvlm` writes text; leave out --explain"
+        );
+        Ok(self.explain.then_some(self.max_tokens.into()))
     }
 }

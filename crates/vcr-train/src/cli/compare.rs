@@ -6,22 +6,22 @@ use anyhow::{Context, Result, ensure};
 use burn::tensor::backend::AutodiffBackend;
 use clap::Args;
 use serde_json::json;
-use vcr_data::Split;
 
 use super::arguments::DataOptions;
 use super::output::{Output, table};
-use super::scoring::split_answered_by;
+use super::score::{read_split, split_answered_by};
 use crate::backend::Job;
-use crate::evaluation::judge_file;
+use crate::evaluation::{Subject, judge_file};
 use crate::report::wording;
 use crate::run::CONFIG;
-use crate::scores::{ACCURACIES, mean};
+use crate::scores::{ACCURACIES, mean, present};
+use crate::settings::preset_names;
 use crate::statistics::{Clusters, Difference, Outcomes};
 use crate::{Evaluation, Run};
 
 #[derive(Args)]
 pub struct Compare {
-    /// The baseline: a run, a folder with a run per seed, or any tool's leaderboard file
+    /// The baseline: a run, a folder with a run per seed, a zero-shot preset, or any tool's leaderboard file
     a: PathBuf,
     /// What is compared with it
     b: PathBuf,
@@ -62,26 +62,30 @@ impl Job for Compare {
     fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<Output> {
         let sides = [(&self.a, runs_in(&self.a)?), (&self.b, runs_in(&self.b)?)];
         let first = sides.iter().flat_map(|side| &side.1).next();
-        let data = first.map(|run| self.inputs.source(run, "").data).or(self.inputs.data.clone());
-        let data = data.context("two files need the dataset's labels; add --data")?;
-        let name = match (self.split, sides.iter().find(|side| side.1.is_empty())) {
-            (Some(name), _) => name,
-            (None, Some((file, _))) if data.is_dir() => split_answered_by(file, &data)?,
-            (None, _) => "val".into(),
+        let run = sides.iter().flat_map(|side| &side.1).find_map(Subject::run);
+        ensure!(
+            first.is_some() || self.inputs.data.is_some(),
+            "two files need the dataset's labels; add --data"
+        );
+        let mut source = self.inputs.source(run, self.split.as_deref().unwrap_or("val"))?;
+        if let Some((file, _)) = sides.iter().find(|side| side.1.is_empty() && self.split.is_none())
+        {
+            source.split =
+                split_answered_by(file, &source.dataset().folder()?, source.skip_invalid)?;
+        }
+        let split = match first {
+            Some(subject) => subject.read_split::<B::InnerBackend>(&source, true, device)?,
+            None => read_split(&source.folder()?, &source.split, source.skip_invalid)?,
         };
-        let source = first.map(|run| self.inputs.source(run, &name));
-        let split = match first.zip(source.as_ref()) {
-            Some((run, source)) => run.read_split::<B::InnerBackend>(source, device)?,
-            None => Split::read(&data, &name)?,
-        };
-        let [a, b] = sides.map(|(path, runs)| match &source {
-            Some(source) if !runs.is_empty() => {
-                runs.iter().try_fold(Side::default(), |side, run| {
-                    let evaluation = run.judge_on::<B::InnerBackend>(source, &split, device)?;
-                    anyhow::Ok(side.with(run.settings().train.seed, &evaluation))
-                })
+        let [a, b] = sides.map(|(path, subjects)| {
+            if subjects.is_empty() {
+                return Ok(Side::default().with(0, &judge_file(path, &split)?));
             }
-            _ => Ok(Side::default().with(0, &judge_file(path, &split)?)),
+            subjects.iter().try_fold(Side::default(), |side, subject| {
+                let evaluation =
+                    subject.judge_on::<B::InnerBackend>(&source, &split, |_| None, device)?;
+                anyhow::Ok(side.with(subject.settings().train.seed, &evaluation))
+            })
         });
         let ([a, b], clusters) = ([a?, b?], Clusters::by_image(&split));
 
@@ -89,8 +93,9 @@ impl Job for Compare {
         let tasks = if a.has_rationales && b.has_rationales { 3 } else { 1 };
         let (ties, [a, b]) = ([a.ties, b.ties], [a.hits, b.hits]);
         for (task, (key, heading)) in ACCURACIES.into_iter().enumerate().take(tasks) {
-            let [of_a, of_b] = [&a, &b]
-                .map(|side| mean(side[task].values().flatten().copied()).unwrap_or_default());
+            let [of_a, of_b] = [&a, &b].map(|side| {
+                mean(side[task].values().flatten().copied().filter_map(present)).unwrap_or_default()
+            });
             let difference = Difference::between(&b[task], &a[task], Some(&clusters))
                 .expect("each side has a run");
             let [shown_a, shown_b] = [of_a, of_b].map(|share| format!("{:.1} %", 100.0 * share));
@@ -111,7 +116,7 @@ impl Job for Compare {
         let scope = format!(
             "{questions} questions about {} images of the {} split",
             clusters.count(),
-            name
+            source.split
         );
         let text = format!(
             "A: {}\nB: {}\n\n{}\n\n{}{}",
@@ -135,8 +140,15 @@ impl Job for Compare {
 }
 
 /// None for a file.
-fn runs_in(path: &Path) -> Result<Vec<Run>> {
-    ensure!(path.exists(), "{} does not exist; name a run or a leaderboard file", path.display());
+fn runs_in(path: &Path) -> Result<Vec<Subject>> {
+    if !path.exists() {
+        ensure!(
+            preset_names().iter().any(|preset| path == *preset),
+            "{} does not exist; name a run, a zero-shot preset or a leaderboard file",
+            path.display()
+        );
+        return Ok(vec![Subject::find(path)?]);
+    }
     if !path.is_dir() {
         return Ok(Vec::new());
     }
@@ -164,5 +176,5 @@ fn runs_in(path: &Path) -> Result<Vec<Run>> {
             );
         }
     }
-    Ok(runs)
+    Ok(runs.into_iter().map(Subject::from).collect())
 }

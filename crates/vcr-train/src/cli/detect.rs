@@ -17,7 +17,9 @@ use super::output::{Output, check_free, check_name, unused_path};
 use crate::ObjectDetector;
 use crate::backend::Job;
 use crate::drawing::{HEAT, draw_box, save};
+use crate::inputs::Dataset;
 use crate::inputs::detection::{MODEL, THRESHOLD, detector_settings};
+use crate::settings::arguments::Columns;
 
 const PICTURE_SIDE: u32 = 1080;
 
@@ -27,9 +29,11 @@ pub struct Detect {
     /// A JPEG, PNG or WebP
     #[arg(long, value_name = "FILE", group = "input")]
     image: Option<PathBuf>,
-    /// A plain dataset's folder, which gets the file objects.jsonl; can be interrupted and repeated
-    #[arg(long, value_name = "DIR", group = "input")]
+    /// A plain or published dataset, whose folder gets the file objects.jsonl; can be interrupted and repeated
+    #[arg(long, value_name = "DATA", group = "input")]
     data: Option<PathBuf>,
+    #[command(flatten)]
+    columns: Columns,
     /// The image's metadata file, for `ask --boxes` [default: boxes.json, numbered if that is taken]
     #[arg(long, value_name = "FILE.json", conflicts_with = "data")]
     out: Option<PathBuf>,
@@ -75,7 +79,8 @@ impl Job for Detect {
     fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<Output> {
         let load = || self.detector.load::<B::InnerBackend>(None, device);
         let Some(image) = &self.image else {
-            let data = self.data.as_deref().expect("the grammar asks for one of the two");
+            let name = self.data.clone().expect("the grammar asks for one of the two");
+            let data = &Dataset { name, columns: self.columns.pairs.clone() }.folder()?;
             Split::names_in(data)?;
             let (images, out) =
                 (load()?.detect_dataset(data)?, Detections::file(data).display().to_string());

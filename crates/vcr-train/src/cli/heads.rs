@@ -35,7 +35,7 @@ impl Job for Heads {
 
     fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<Output> {
         let run = Run::find(&self.run)?;
-        let source = self.inputs.source(&run, &self.split);
+        let source = self.inputs.source(Some(&run), &self.split)?;
         let found = run.load::<B::InnerBackend>(device)?.localise(&source, self.questions)?;
 
         let name = |&HeadScore { layer, head, .. }: &HeadScore| format!("[{layer},{head}]");

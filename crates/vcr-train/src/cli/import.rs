@@ -72,9 +72,8 @@ pub enum ImportCommand {
 
 #[derive(Args)]
 pub struct Target {
-    /// The dataset folder
-    #[arg(long, value_name = "DIR")]
-    data: PathBuf,
+    #[command(flatten)]
+    data: super::arguments::Data,
     /// The split that the files are for
     #[arg(long)]
     split: String,
@@ -93,7 +92,7 @@ impl ImportCommand {
         | Self::TabVcr { target, .. }
         | Self::R2c { target, .. }) = self;
         let CheckedSplit { split, images, .. } = CheckedSplit::read(
-            &target.data,
+            &target.data.dataset().folder_with(Some(&target.split))?,
             &target.split,
             &target.features,
             Skip::None,

@@ -6,12 +6,14 @@ mod ask;
 mod compare;
 mod demo;
 mod detect;
+mod eval;
 mod export;
 mod heads;
 mod import;
 mod output;
+mod predict;
 mod presets;
-mod scoring;
+mod score;
 mod study;
 mod terminal;
 
@@ -64,9 +66,12 @@ pub fn main() -> ExitCode {
         }
         Command::Completions { shell } => Ok(completions(shell)),
         Command::Import(source) => source.import(),
-        Command::Check(a) => {
-            crate::check(&a.data, a.records_only).map(|report| Output::check(&report))
-        }
+        Command::Check(a) => a
+            .data
+            .dataset()
+            .folder()
+            .and_then(|data| crate::check(&data, a.records_only))
+            .map(|report| Output::check(&report)),
         Command::Score(score) => score.run(),
     };
     #[cfg(any(feature = "wgpu", feature = "cuda"))]
@@ -133,7 +138,7 @@ impl Job for Prepare {
 
     fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<Output> {
         let stores = crate::prepare::<B::InnerBackend>(
-            &self.setup.data,
+            &self.setup.data.dataset().folder()?,
             &self.setup.features,
             &self.setup.settings(None)?,
             self.shard.unwrap_or(Part::WHOLE),
@@ -150,11 +155,29 @@ impl Job for Train {
     fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<Output> {
         let devices = crate::backend::devices::<B>(&self.devices)?;
         let (main, replicas) = devices.split_first().unwrap_or((device, &[]));
-        let run = Training::<B>::new(&self.setup.data, &self.out, self.settings()?, main)
+        let data = self.setup.data.dataset();
+        if let Some(file) = &self.predict {
+            predict::check_out(file, false)?;
+            ensure!(
+                data.has("test")?,
+                "{} has no test split to predict; leave out --predict",
+                data.name.display()
+            );
+        }
+        let run = Training::<B>::new(&data.name, &self.out, self.settings()?, main)
+            .with_columns(&data.columns)
             .with_features(&self.setup.features)
             .with_replicas(replicas)
             .with_resume(self.resume)
             .run()?;
-        Ok(Output::scores("val", &run.validation_scores()?))
+        let mut output = Output::scores("val", &run.validation_scores()?);
+        if let Some(file) = &self.predict {
+            let source = run.source("test");
+            let written =
+                predict::write::<B::InnerBackend>(file, &[(&run.into(), source)], None, main)?;
+            output.text += &format!("\n\n{}", written.text);
+            output.json["predictions"] = written.json;
+        }
+        Ok(output)
     }
 }

@@ -7,7 +7,10 @@ use comfy_table::{CellAlignment, Table};
 use serde_json::{Value, json};
 
 use crate::scores::{ACCURACIES, present};
-use crate::{AccuracyDrops, CheckReport, Faithfulness, Images, PairedDrop, Reliance, Scores};
+use crate::{
+    AccuracyDrops, CheckReport, ExplanationScores, Faithfulness, Images, PairedDrop, Reliance,
+    Scores,
+};
 
 pub struct Output {
     pub text: String,
@@ -28,9 +31,9 @@ impl Output {
     }
 
     pub fn with_groups(mut self, field: &str, groups: &[(String, Scores)]) -> Self {
-        let tasks = if groups[0].1.qa_r.is_nan() { 1 } else { 3 };
+        let tasks = if groups.iter().all(|group| group.1.qa_r.is_nan()) { 1 } else { 3 };
         let rows = groups.iter().map(|(name, scores)| {
-            let cells = (0..tasks).filter_map(|task| accuracy(scores, task));
+            let cells = (0..tasks).map(|task| accuracy(scores, task).unwrap_or("–".into()));
             [name.clone(), scores.questions.to_string()].into_iter().chain(cells).collect()
         });
         let header = [field, "questions"].into_iter().chain(ACCURACIES.map(|names| names.1));
@@ -83,6 +86,13 @@ impl Output {
         let shown = if *images == Images::Swapped { "swapped images" } else { "blank images" };
         self.text +=
             &format!("\n\n{}", table(vec!["", shown, "points lost", "95 % interval"], rows));
+        if scores.explanations.is_some() {
+            let row = |(metric, (_, name)): (usize, (&str, &str))| {
+                [name.into()].into_iter().chain(explanation_score(scores, metric)).collect()
+            };
+            let rows = ExplanationScores::NAMES.into_iter().enumerate().map(row);
+            self.text += &format!("\n\n{}", table(vec!["", shown], rows));
+        }
         self.json["images"] = json!(reliance);
         self
     }
@@ -102,6 +112,14 @@ impl Output {
             if let Some(shared @ 1..) = split.images_in_train {
                 lines.push(format!("images of {name} that are also in train: {shared}"));
             }
+        }
+        for (name, split) in &report.splits {
+            lines.extend(split.made_rationales.as_ref().map(|made| {
+                format!(
+                    "{name}: rationales are made from explanations for {} of {} questions; word overlap picks the right one for {}",
+                    made.questions, split.questions, percent(made.word_overlap)
+                )
+            }));
         }
         lines.extend(report.warnings.iter().map(|warning| format!("warning: {warning}")));
         lines.extend(report.problems.iter().map(ToString::to_string));
@@ -157,6 +175,15 @@ fn accuracy(scores: &Scores, task: usize) -> Option<String> {
     Some(percent(share) + &interval.unwrap_or_default())
 }
 
+/// Times 100, as papers give it, and with its interval.
+fn explanation_score(scores: &Scores, metric: usize) -> Option<String> {
+    let scores = scores.explanations.as_ref()?;
+    let interval = scores.intervals.get(ExplanationScores::NAMES[metric].0);
+    let interval =
+        interval.map(|[low, high]| format!(" [{:.1}, {:.1}]", 100.0 * low, 100.0 * high));
+    Some(format!("{:.1}{}", 100.0 * scores.values()[metric], interval.unwrap_or_default()))
+}
+
 fn percent(share: f64) -> String {
     format!("{:.1} %", 100.0 * share)
 }
@@ -164,7 +191,7 @@ fn percent(share: f64) -> String {
 /// One column per entry, and one row per score that they have.
 pub fn score_table(columns: &[(&str, &Scores)]) -> String {
     type Cell = fn(&Scores) -> Option<String>;
-    let rows: [(&str, Cell); 12] = [
+    let rows: [(&str, Cell); 16] = [
         ("questions", |s| Some(s.questions.to_string())),
         ("Q→A [95 % interval]", |s| accuracy(s, 0)),
         ("QA→R", |s| accuracy(s, 1)),
@@ -177,6 +204,10 @@ pub fn score_table(columns: &[(&str, &Scores)]) -> String {
         ("evidence is the top object", |s| s.evidence.map(percent)),
         ("attention on the whole image", |s| s.whole_image.map(percent)),
         ("entropy of attention, nats", |s| s.entropy.map(|nats| format!("{nats:.2}"))),
+        ("explanations of right answers", |s| Some(s.explanations.as_ref()?.questions.to_string())),
+        ("BLEU-4", |s| explanation_score(s, 0)),
+        ("ROUGE-L", |s| explanation_score(s, 1)),
+        ("CIDEr", |s| explanation_score(s, 2)),
     ];
     let rows = rows.into_iter().filter_map(|(name, cell)| {
         [Some(name.into())].into_iter().chain(columns.iter().map(|column| cell(column.1))).collect()

@@ -20,12 +20,15 @@ pub struct WriteReport {
     runs: Vec<PathBuf>,
     #[command(flatten)]
     inputs: DataOptions,
-    /// A split with labels
+    /// The split; one without labels gets no scores
     #[arg(long, default_value = "val")]
     split: String,
     /// A question whose picture the page must hold; can be repeated
     #[arg(long, value_name = "ID")]
     picture: Vec<String>,
+    /// Have every language model write a reason for its answers [default: those that have learnt to]
+    #[arg(long)]
+    explain: bool,
     /// The page to write
     #[arg(long, value_name = "FILE.html")]
     out: PathBuf,
@@ -38,12 +41,13 @@ impl Job for Study {
     type Output = Output;
 
     fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<Output> {
-        let findings = self.finish::<B>(device)?;
+        let study = self.unpacked()?;
+        let findings = study.finish::<B>(device)?;
         let page =
-            findings.report.as_ref().map(|_| self.out.join("report.html").display().to_string());
+            findings.report.as_ref().map(|_| study.out.join("report.html").display().to_string());
         let text = match findings.report.as_ref().zip(page.as_ref()) {
             Some((report, page)) => format!("\n{}\nreport: {page}", report.text()),
-            None if self.shard.is_none() => "no run has finished, so there are no new results".into(),
+            None if study.shard.is_none() => "no run has finished, so there are no new results".into(),
             None => "some runs are not finished; the last shard writes the results, and so does this command without --shard. If the study tunes, start every shard again once all have ended".into(),
         };
         let failed: Vec<_> =
@@ -73,8 +77,8 @@ impl Job for WriteReport {
         check_free(&self.out, self.overwrite)?;
         check_free(&crate::report::charts_folder(&self.out), self.overwrite)?;
         let runs = self.runs.iter().map(Run::find).collect::<Result<Vec<_>>>()?;
-        let source = self.inputs.source(&runs[0], &self.split);
-        let report = Report::of_runs::<B::InnerBackend>(&runs, &source, device)?
+        let source = self.inputs.source(Some(&runs[0]), &self.split)?;
+        let report = Report::of_runs::<B::InnerBackend>(&runs, &source, self.explain, device)?
             .with_pictures(&self.picture)?;
         report.write_page(&self.out)?;
         let page = self.out.display().to_string();

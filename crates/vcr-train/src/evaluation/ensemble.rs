@@ -16,6 +16,9 @@ impl Evaluation {
             members.iter().all(|member| ids(member) == ids(first)),
             "these runs leave out different invalid questions; `check` lists the problems"
         );
+        if members.len() == 1 {
+            return Ok(first.clone());
+        }
         let mut questions = first.questions.clone();
         for (index, question) in questions.iter_mut().enumerate() {
             let all = || members.iter().map(|member| &member.questions[index]);
@@ -31,13 +34,20 @@ impl Evaluation {
 /// `members` holds each run's rows for one split.
 pub fn mean_predictions(members: &[Vec<Probabilities>]) -> Vec<Probabilities> {
     let row = |(index, row): (usize, &Probabilities)| {
-        let groups = mean_matrix(members.iter().map(|member| &member[index].groups).collect());
+        let mut all = Vec::from_iter(members.iter().map(|member| &member[index].groups));
+        // Only the tasks that every run has.
+        all.sort_by_key(|groups| groups.len());
+        let groups = mean_matrix(all);
         Probabilities::new(&row.id, groups)
     };
     members[0].iter().enumerate().map(row).collect()
 }
 
-fn mean_verdict(verdicts: Vec<&Verdict>) -> Verdict {
+pub(super) fn mean_verdict(verdicts: Vec<&Verdict>) -> Verdict {
+    // A run that has ignored the explanations has no rationales to judge.
+    if verdicts.iter().any(|verdict| verdict.probabilities.is_empty()) {
+        return Verdict::default();
+    }
     let maps: Option<Vec<_>> = verdicts.iter().map(|verdict| verdict.maps.as_ref()).collect();
     let maps = maps.filter(|maps| maps.iter().all(|own| own[0].len() == maps[0][0].len()));
     Verdict {

@@ -1,6 +1,6 @@
 //! Running networks over a split.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use burn::prelude::*;
 use burn::tensor::Element;
 use vcr_data::Task;
@@ -8,9 +8,13 @@ use vcr_data::batch::{Batch, Objects, TaskInput};
 use vcr_data::leaderboard::Probabilities;
 use vcr_models::{Backbone, Prediction};
 
+use crate::backend::is_cpu;
 use crate::inputs::DataLoader;
 use crate::run::Networks;
 use crate::{Evaluation, Verdict};
+
+/// On the CPU. A step of writing reads every weight for one token of each question.
+const WRITTEN_AT_ONCE: usize = 36;
 
 /// Networks without dropout, and the questions that they answer.
 pub struct Inference<'a, B: Backend, M> {
@@ -90,6 +94,64 @@ impl<B: Backend, M: Backbone<B>> Inference<'_, B, M> {
             |_| Ok(()),
             predict,
         )
+    }
+
+    /// One task of every question, which `task_of` names. It never reads a label. A question without
+    /// choices for its task gets an empty verdict.
+    pub fn judge_all(&self, doing: &str, task_of: impl Fn(usize) -> Task) -> Result<Vec<Verdict>> {
+        let (examples, groups) = (&self.loader.examples, self.loader.planner.inference_batches());
+        self.loader.for_each_batch::<B, _, _>(
+            doing,
+            &groups,
+            self.device,
+            |_| Ok(()),
+            |questions, ()| {
+                let asked =
+                    Vec::from_iter(questions.iter().map(|&question| (question, task_of(question))));
+                let objects = examples.objects(questions, B::FloatElem::dtype(), self.device)?;
+                let input = examples.task_input(&asked, objects)?;
+                if input.candidates.is_empty() {
+                    return Ok(vec![Verdict::default(); questions.len()]);
+                }
+                self.judge(&input, questions, asked[0].1)
+            },
+        )
+    }
+
+    /// For every question, a reason for its answer among `answers`. People's names are tags again.
+    pub fn write(&self, answers: &[usize], most_tokens: usize) -> Result<Vec<String>> {
+        let size = if is_cpu::<B>() { WRITTEN_AT_ONCE } else { 4 * WRITTEN_AT_ONCE };
+        let (records, groups) =
+            (self.loader.examples.split().records(), self.loader.planner.by_length(size));
+        self.loader.for_each_batch::<B, _, _>(
+            "explaining",
+            &groups,
+            self.device,
+            |_| Ok(()),
+            |questions, ()| {
+                let asked =
+                    Vec::from_iter(questions.iter().map(|&at| (at, Task::Rationale(answers[at]))));
+                let written = self
+                    .networks
+                    .for_task(asked[0].1)
+                    .generate(&self.prompts(&asked)?, most_tokens);
+                let written =
+                    written.context("only a language model such as `smolvlm` writes text")?;
+                Ok(questions
+                    .iter()
+                    .zip(written)
+                    .map(|(&at, text)| records[at].with_tags(&text).to_string())
+                    .collect())
+            },
+        )
+    }
+
+    /// What a model reads before it writes its own response to these tasks.
+    pub fn prompts(&self, asked: &[(usize, Task)]) -> Result<TaskInput<B>> {
+        let (examples, questions) =
+            (&self.loader.examples, Vec::from_iter(asked.iter().map(|own| own.0)));
+        Ok(examples
+            .prompts(asked, examples.objects(&questions, B::FloatElem::dtype(), self.device)?)?)
     }
 
     /// One task of some questions, whose `objects` may be on the device already.

@@ -22,14 +22,19 @@ impl Scores {
         let tasks = if questions.iter().any(|question| question.has_rationales()) { 3 } else { 1 };
         let (mut shares, mut intervals) = ([absent(); 3], BTreeMap::new());
         for (task, (key, _)) in ACCURACIES.into_iter().enumerate().take(tasks) {
-            let hits = Vec::from_iter(questions.iter().map(|question| question.outcomes()[task]));
+            let mut hits =
+                Vec::from_iter(questions.iter().map(|question| question.outcomes()[task]));
+            let clusters = clusters.only(|question| !hits[question].is_nan());
+            hits.retain(|hit| !hit.is_nan());
             shares[task] = hits.iter().sum::<f64>() / hits.len() as f64;
             intervals
                 .extend(share_interval(&hits, &clusters).map(|interval| (key.into(), interval)));
         }
         let verdicts =
             questions.iter().flat_map(|question| [&question.answers, &question.rationales]);
-        let attention: Vec<_> = questions.iter().copied().filter_map(Attention::of).collect();
+        let with_attention = |(question, shown)| Some((Attention::of(question)?, shown));
+        let (attention, shown): (Vec<_>, Vec<_>) =
+            questions.iter().copied().zip(shown).filter_map(with_attention).unzip();
         let [q_a, qa_r, q_ar] = shares;
         Self {
             questions: questions.len(),
@@ -47,6 +52,7 @@ impl Scores {
             evidence: mean(attention.iter().filter_map(Attention::finds_evidence).map(f64::from)),
             entropy: mean(attention.iter().flat_map(Attention::correct).map(entropy)),
             whole_image: mean(attention.iter().flat_map(Attention::correct).map(|map| map[0])),
+            explanations: None,
         }
     }
 }
@@ -116,7 +122,8 @@ impl<'a> Attention<'a> {
 
     fn finds_evidence(&self) -> Option<bool> {
         // The whole image comes before the annotated objects.
-        Some(top(self.correct()[0]) == self.question.evidence_object? + 1)
+        let (evidence, top) = (&self.question.evidence_objects, top(self.correct()[0]));
+        (!evidence.is_empty()).then(|| evidence.iter().any(|object| top == object + 1))
     }
 }
 
@@ -169,6 +176,7 @@ mod tests {
             evidence: Some(1.0),
             entropy: Some(std::f64::consts::LN_2 / 2.0),
             whole_image: Some(0.25),
+            explanations: None,
         };
         assert_eq!(
             Evaluation::new(&Split::read(folder.path(), "val").unwrap(), verdicts.to_vec())
@@ -187,7 +195,8 @@ mod tests {
                 annot_id: String::new(),
                 answer_label: 0,
                 rationale_label: 0,
-                evidence_object: Some(evidence),
+                evidence_objects: vec![evidence],
+                explanation: None,
                 answers: verdict.clone(),
                 rationales: verdict,
             }

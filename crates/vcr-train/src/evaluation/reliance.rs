@@ -41,9 +41,8 @@ impl Reliance {
         let loss = |task: usize| {
             let pairs = own.questions.iter().zip(&other.questions);
             let drops = pairs.map(|(own, other)| own.outcomes()[task] - other.outcomes()[task]);
-            PairedDrop::clustered(
-                split.records().iter().map(|record| record.img_fn.as_str()).zip(drops),
-            )
+            let images = split.records().iter().map(|record| record.img_fn.as_str());
+            PairedDrop::clustered(images.zip(drops).filter(|(_, drop)| !drop.is_nan()))
         };
         Self {
             images,

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
 use vcr_data::files::write_atomically;
 use vcr_data::{Record, Sentence, Split, leaderboard};
 
@@ -35,22 +36,25 @@ impl Evaluation {
         verdicts: Vec<[Verdict; 2]>,
     ) -> Result<Self> {
         let labels = split.labels()?;
-        let questions: Vec<_> =
-            (places.iter().map(|&place| (&split.records()[place], labels[place])).zip(verdicts))
-                .map(|((record, labels), [answers, rationales])| ScoredQuestion {
-                    annot_id: record.annot_id.clone(),
-                    answer_label: labels.answer,
-                    rationale_label: labels.rationale,
-                    evidence_object: record.evidence,
-                    answers,
-                    rationales,
-                })
-                .collect();
+        let scored = |(&place, verdicts): (&usize, _)| {
+            ScoredQuestion::new(&split.records()[place], labels[place], verdicts)
+        };
+        let questions = Vec::from_iter(places.iter().zip(verdicts).map(scored));
         let files = Clusters::by_image(split);
         let shown =
             |question| Shown { file: files.of(question), objects: split.image_of(question) };
         let shown: Vec<_> = places.iter().copied().map(shown).collect();
         Ok(Self { scores: Scores::new(questions.iter().zip(&shown)), questions, shown })
+    }
+
+    /// Gives each of the split's questions what was `written` for it, and scores that.
+    pub(crate) fn with_explanations(mut self, split: &Split, written: Vec<Option<String>>) -> Self {
+        self.questions
+            .iter_mut()
+            .zip(written)
+            .for_each(|(question, text)| question.explanation = text);
+        self.scores.explanations = super::explanations::score(split, &self.questions);
+        self
     }
 
     pub(crate) fn has_rationales(&self) -> bool {
@@ -82,13 +86,7 @@ impl Evaluation {
     pub fn write(&self, path: &Path) -> Result<()> {
         Ok(write_atomically(path, |file| {
             self.questions.iter().try_for_each(|question| {
-                if question.has_rationales() {
-                    serde_json::to_writer(&mut *file, question)?;
-                } else {
-                    let ScoredQuestion { annot_id, answer_label, answers, .. } = question;
-                    let line = serde_json::json!({"annot_id": annot_id, "answer_label": answer_label, "answers": answers});
-                    serde_json::to_writer(&mut *file, &line)?;
-                }
+                serde_json::to_writer(&mut *file, &compact_line(question))?;
                 writeln!(file)
             })
         })?)
@@ -103,15 +101,27 @@ impl Evaluation {
                 .map(serde_json::from_str)
                 .collect::<Result<Vec<ScoredQuestion>, _>>()?;
             ensure!(questions.len() == split.records().len(), "questions are missing");
-            let verdicts: Vec<_> =
-                questions.into_iter().map(|q| [q.answers, q.rationales]).collect();
+            let (verdicts, written): (Vec<_>, _) =
+                questions.into_iter().map(|q| ([q.answers, q.rationales], q.explanation)).unzip();
             let counts = split.records().iter().flat_map(Record::choice_counts);
             ensure!(verdicts.iter().flatten().zip(counts).all(is_whole), "choices are missing");
-            Self::new(split, verdicts)
+            Ok(Self::new(split, verdicts)?.with_explanations(split, written))
         };
         read()
             .with_context(|| format!("{} is damaged; delete it to have it rebuilt", path.display()))
     }
+}
+
+/// Without the keys of what it lacks.
+pub(super) fn compact_line(question: &ScoredQuestion) -> Value {
+    let mut line = json!(question);
+    if let Some(keys) = line.as_object_mut().filter(|_| !question.has_rationales()) {
+        keys.retain(|key, _| !key.starts_with("rationale"));
+    }
+    if let [only] = question.evidence_objects[..] {
+        line["evidence_object"] = only.into();
+    }
+    line
 }
 
 pub(super) fn tie([first, second]: [&Sentence; 2]) -> String {
@@ -124,6 +134,9 @@ pub(super) fn tie([first, second]: [&Sentence; 2]) -> String {
 
 pub(crate) fn judge_file(file: &Path, split: &Split) -> Result<Evaluation> {
     let labels = split.labels()?;
+    if super::predictions::is_lines(file) {
+        return super::predictions::judge(file, split);
+    }
     let verdicts: Vec<_> = (leaderboard::read(file, split)?.iter().zip(labels))
         .map(|(row, labels)| {
             [0, 1 + labels.answer].map(|group| row.groups.get(group).cloned().unwrap_or_default())

@@ -1,15 +1,16 @@
 //! What a trained model can be asked about a whole split.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use burn::prelude::*;
+use vcr_data::BoxOrigin;
 use vcr_data::batch::{Examples, InputShape};
 use vcr_data::leaderboard::Probabilities;
-use vcr_data::{BoxOrigin, DefaultBoxes, Split};
 use vcr_models::Backbone;
 
+use super::MOST_TOKENS;
 use super::inference::Inference;
 use crate::inputs::{CheckedSplit, DataLoader, Features, Skip};
-use crate::{Evaluation, Faithfulness, Images, Reliance, Run, Scores, Source, Trained};
+use crate::{Evaluation, Faithfulness, Images, Reliance, Scores, Source, Trained};
 
 impl<B: Backend, M: Backbone<B>> Trained<B, M> {
     /// Scores a labelled split.
@@ -28,13 +29,44 @@ impl<B: Backend, M: Backbone<B>> Trained<B, M> {
         Ok(evaluation)
     }
 
-    /// Also measures how much the scores depend on the objects that the model attends to.
+    /// Also has it write a reason of at most so many tokens for each of its own answers, if `explain`
+    /// gives that number.
+    pub(crate) fn evaluate_and_explain(
+        &self,
+        loader: &DataLoader,
+        explain: Option<usize>,
+    ) -> Result<Evaluation> {
+        let evaluation = self.evaluate_all(loader)?;
+        let Some(most_tokens) = explain else { return Ok(evaluation) };
+        let picks =
+            Vec::from_iter(evaluation.questions.iter().map(|question| question.answers.pick()));
+        let written = self.on(loader).write(&picks, most_tokens)?.into_iter().map(Some).collect();
+        Ok(evaluation.with_explanations(loader.examples.split(), written))
+    }
+
+    /// The usual most tokens of an explanation, if it has learnt to write those.
+    pub(crate) fn learnt_writing(&self) -> Option<usize> {
+        let train = &self.settings.train;
+        (train.writing_weight > 0.0 && train.epochs > 0 && !self.answers_only)
+            .then_some(MOST_TOKENS)
+    }
+
+    /// The evaluation with its faithfulness.
     #[doc(hidden)]
     pub fn judge_faithfulness(&self, source: &Source) -> Result<(Evaluation, Faithfulness)> {
         let loader = self.labelled(source)?;
         let whole = self.evaluate_all(&loader)?;
-        let faithfulness = crate::evaluation::faithfulness(&self.on(&loader), &whole)?;
+        let faithfulness = self.faithfulness(&loader, &whole)?;
         Ok((whole, faithfulness))
+    }
+
+    /// How much the `whole` evaluation's scores depend on the objects that the model attends to.
+    pub(crate) fn faithfulness(
+        &self,
+        loader: &DataLoader,
+        whole: &Evaluation,
+    ) -> Result<Faithfulness> {
+        crate::evaluation::faithfulness(&self.on(loader), whole)
     }
 
     /// Scores the split on other `images`, and compares that with `own`, its evaluation on the true ones.
@@ -43,6 +75,7 @@ impl<B: Backend, M: Backbone<B>> Trained<B, M> {
         source: &Source,
         images: Images,
         own: &Evaluation,
+        explain: Option<usize>,
     ) -> Result<Reliance> {
         ensure!(
             self.encoders.regions.is_some(),
@@ -50,7 +83,8 @@ impl<B: Backend, M: Backbone<B>> Trained<B, M> {
         );
         let split = self.read_labelled(source)?.with_images(images)?;
         let loader = self.loader(self.features(source).examples(split, self.text.clone())?)?;
-        let (split, other) = (loader.examples.split(), self.on(&loader).evaluate()?);
+        let (split, other) =
+            (loader.examples.split(), self.evaluate_and_explain(&loader, explain)?);
         ensure!(
             own.questions.len() == other.questions.len(),
             "that evaluation is of another split"
@@ -60,21 +94,15 @@ impl<B: Backend, M: Backbone<B>> Trained<B, M> {
 
     /// The leaderboard's row for each question of a split, labelled or not. It never skips one.
     pub fn predict(&self, source: &Source) -> Result<Vec<Probabilities>> {
-        self.on(&self.unlabelled(source)?).predict()
+        self.on(&self.unlabelled(&Source { skip_invalid: false, ..source.clone() })?).predict()
     }
 
-    fn unlabelled(&self, source: &Source) -> Result<DataLoader> {
-        let split = CheckedSplit::read(
-            source.data()?,
-            &source.split,
-            &source.features,
-            Skip::None,
-            &self.boxes(source)?,
-        )?;
+    pub(crate) fn unlabelled(&self, source: &Source) -> Result<DataLoader> {
+        let split = self.read_split(source, false)?;
         self.loader(self.features(source).under_every_answer().examples(split, self.text.clone())?)
     }
 
-    pub(super) fn on<'a>(&'a self, loader: &'a DataLoader) -> Inference<'a, B, M> {
+    pub(crate) fn on<'a>(&'a self, loader: &'a DataLoader) -> Inference<'a, B, M> {
         Inference { networks: &self.networks, loader, device: &self.device }
     }
 
@@ -83,14 +111,15 @@ impl<B: Backend, M: Backbone<B>> Trained<B, M> {
     }
 
     fn read_labelled(&self, source: &Source) -> Result<CheckedSplit> {
-        let skip = Skip::new(source.skip_invalid, &self.settings, &self.needs);
-        let split = source.read_labelled(skip, &self.boxes(source)?)?;
+        let split = self.read_split(source, true)?;
         self.run.iter().try_for_each(|run| run.check_has_not_seen(&split))?;
         Ok(split)
     }
 
-    fn boxes(&self, source: &Source) -> Result<DefaultBoxes> {
-        source.boxes::<B>(self.box_origin(), &self.device)
+    fn read_split(&self, source: &Source, needs_labels: bool) -> Result<CheckedSplit> {
+        let skip = Skip::new(source.skip_invalid, &self.settings, &self.needs);
+        let split = source.read::<B>(skip, self.box_origin(), needs_labels, &self.device)?;
+        Ok(split.with_made_rationales(self.settings.train.use_explanations && !self.answers_only))
     }
 
     pub(super) fn box_origin(&self) -> Option<&BoxOrigin> {
@@ -115,35 +144,5 @@ impl<B: Backend, M: Backbone<B>> Trained<B, M> {
             );
         }
         Ok(DataLoader::new::<B>(examples.with_answers_only(answers_only), &self.settings))
-    }
-}
-
-impl Run {
-    /// The labelled split of `source`, as this run sees it.
-    pub(crate) fn read_split<B: Backend>(
-        &self,
-        source: &Source,
-        device: &B::Device,
-    ) -> Result<Split> {
-        let skip = Skip::new(source.skip_invalid, &self.settings, &self.settings.model.needs());
-        let boxes = source.boxes::<B>(self.inputs.boxes.as_ref(), device)?;
-        Ok(source.read_labelled(skip, &boxes)?.split)
-    }
-
-    /// Evaluates the run on `split`, which was read from `source` for a comparison with others.
-    pub(crate) fn judge_on<B: Backend>(
-        &self,
-        source: &Source,
-        split: &Split,
-        device: &B::Device,
-    ) -> Result<Evaluation> {
-        let evaluation = self.load::<B>(device).and_then(|trained| trained.judge(source));
-        let evaluation = evaluation.with_context(|| self.folder().display().to_string())?;
-        ensure!(
-            evaluation.questions.len() == split.records().len(),
-            "{} leaves out other invalid questions than the first run; `check` lists the problems",
-            self.folder().display()
-        );
-        Ok(evaluation)
     }
 }

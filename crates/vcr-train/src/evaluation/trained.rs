@@ -104,6 +104,15 @@ impl Run {
     }
 }
 
+pub(super) fn check_is_zero_shot(settings: &Settings) -> Result<()> {
+    ensure!(
+        settings.model.needs().is_zero_shot,
+        "untrained, the preset `{}` only guesses; train it, or take `siglip` or `smolvlm`",
+        settings.preset
+    );
+    Ok(())
+}
+
 fn refuse_autodiff<B: Backend>(device: &B::Device) -> Result<()> {
     ensure!(
         !B::ad_enabled(device),
@@ -116,11 +125,7 @@ impl<B: Backend> Trained<B> {
     /// A backbone that needs no training and so no run, such as the presets `siglip` and `smolvlm`.
     pub fn zero_shot(mut settings: Settings, device: &B::Device) -> Result<Self> {
         let needs = settings.model.needs();
-        ensure!(
-            needs.is_zero_shot,
-            "untrained, the preset `{}` only guesses; train it, or take `siglip` or `smolvlm`",
-            settings.preset
-        );
+        check_is_zero_shot(&settings)?;
         refuse_autodiff::<B>(device)?;
         settings.train.share_networks = true;
         settings.validate()?;

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use burn::prelude::*;
 use serde::{Deserialize, Serialize};
 use vcr_data::batch::TaskInput;
-use vcr_data::{Record, Sentence, Task};
+use vcr_data::{Labels, Record, Sentence, Task};
 use vcr_models::Prediction;
 
 /// One task of one question.
@@ -30,10 +30,10 @@ impl Verdict {
         (0..all.len()).filter(|&choice| all[choice] == all[pick]).collect()
     }
 
-    /// How often picking at random among the [best](Self::best) gives `label`; 1 without choices.
+    /// How often picking at random among the [best](Self::best) gives `label`; NaN without choices.
     fn credit(&self, label: usize) -> f64 {
         let best = self.best();
-        if best.is_empty() { 1.0 } else { f64::from(best.contains(&label)) / best.len() as f64 }
+        f64::from(best.contains(&label)) / best.len() as f64
     }
 
     /// Two different `choices` that share the first place.
@@ -82,7 +82,7 @@ impl Verdict {
     }
 }
 
-/// One question: a line of `eval --dump`.
+/// One question, with what a model has made of it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[doc(alias = "prediction")]
 pub struct ScoredQuestion {
@@ -93,17 +93,36 @@ pub struct ScoredQuestion {
     /// The correct rationale; 0 if there are none.
     #[serde(default)]
     pub rationale_label: usize,
-    /// The annotated object that it is about, where the data names it.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub evidence_object: Option<usize>,
+    /// The annotated objects that it is about, where the data names any.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub evidence_objects: Vec<usize>,
     /// Q→A.
     pub answers: Verdict,
     /// QA→R, given the correct answer; empty if there are no rationales.
     #[serde(default)]
     pub rationales: Verdict,
+    /// The reason that the model has written for its own answer, if it was asked to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub explanation: Option<String>,
 }
 
 impl ScoredQuestion {
+    pub(crate) fn new(
+        record: &Record,
+        labels: Labels,
+        [answers, rationales]: [Verdict; 2],
+    ) -> Self {
+        Self {
+            annot_id: record.annot_id.clone(),
+            answer_label: labels.answer,
+            rationale_label: labels.rationale,
+            evidence_objects: record.evidence.clone(),
+            answers,
+            rationales,
+            explanation: None,
+        }
+    }
+
     pub(crate) fn has_rationales(&self) -> bool {
         !self.rationales.probabilities.is_empty()
     }
@@ -111,10 +130,11 @@ impl ScoredQuestion {
     /// Whether the answer is right without a tie, and whether the rationale is, as it is if there is none.
     pub fn hits(&self) -> [bool; 2] {
         let [answer, rationale, _] = self.outcomes();
-        [answer == 1.0, rationale == 1.0]
+        [answer == 1.0, rationale == 1.0 || !self.has_rationales()]
     }
 
     /// How much Q→A, QA→R and Q→AR count it. A tie counts as a guess between its choices would.
+    /// The last two are NaN if it has no rationales.
     pub(crate) fn outcomes(&self) -> [f64; 3] {
         let (answer, rationale) =
             (self.answers.credit(self.answer_label), self.rationales.credit(self.rationale_label));

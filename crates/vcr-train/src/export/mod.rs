@@ -70,6 +70,7 @@ impl Run {
     fn without_local_paths(&self) -> Self {
         let mut run = self.clone();
         (run.inputs.data, run.inputs.features) = (PathBuf::new(), "features".into());
+        run.inputs.published = None;
         let Artifacts { encoders, frozen, tokenizer, start } = &mut run.inputs.artifacts;
         let inputs = encoders.iter_mut().chain([frozen, tokenizer, start].into_iter().flatten());
         let crate::Settings { objects, text, train, .. } = &mut run.settings;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
 use anyhow::Result;
-use vcr_data::{ImageCheck, Overlap, Problem, Split};
+use vcr_data::{ImageCheck, MadeRationales, Overlap, Problem, Split};
 
 use crate::process::Progress;
 
@@ -31,6 +31,9 @@ pub struct SplitReport {
     /// How many of their image files train has too; absent for train itself.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub images_in_train: Option<usize>,
+    /// Present if it has explanations, from which rationales are made.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub made_rationales: Option<MadeRationales>,
 }
 
 /// Reads every split in `data` and, unless `records_only`, decodes every image.
@@ -44,6 +47,7 @@ pub fn check(data: &Path, records_only: bool) -> Result<CheckReport> {
             }
             outcome => outcome?,
         };
+        let split = split.with_made_rationales();
         report.warnings.extend(split.warnings());
         // VCR's test split has no labels, but no other is of much use without all of its own.
         if let Some(error) = split.labels().err().filter(|_| name != "test") {
@@ -63,7 +67,7 @@ pub fn check(data: &Path, records_only: bool) -> Result<CheckReport> {
             report.warnings.extend(repeats(&split, &overlap));
             problems.extend(overlap.problem);
         }
-        problems.sort_by_key(|problem| problem.line);
+        problems.sort_by_key(|problem| (problem.file.clone(), problem.line));
         report.problems.extend(problems);
         let labelled = split.records().iter().filter(|record| record.labels.is_some()).count();
         report.splits.insert(
@@ -72,6 +76,7 @@ pub fn check(data: &Path, records_only: bool) -> Result<CheckReport> {
                 questions: split.records().len(),
                 labelled,
                 images: split.image_count(),
+                made_rationales: split.made_rationales(),
                 images_in_train: train
                     .as_ref()
                     .map(|train| split.shared_images(train, !records_only)),
@@ -91,9 +96,9 @@ pub fn refuse_overlap(split: &Split, train: &Split) -> Result<()> {
     overlap.problem.map_or(Ok(()), |problem| Err(vcr_data::Error::from(problem).into()))
 }
 
-fn repeats(split: &Split, Overlap { questions, problem }: &Overlap) -> Option<String> {
-    let (path, all) = (split.path().display(), split.records().len());
-    (*questions > 0 && problem.is_none())
+fn repeats(split: &Split, Overlap { lines, problem }: &Overlap) -> Option<String> {
+    let (path, questions, all) = (split.path().display(), lines.len(), split.records().len());
+    (questions > 0 && problem.is_none())
         .then(|| format!("{path}: {questions} of {all} questions are also in the training split, with a copy of their image"))
 }
 

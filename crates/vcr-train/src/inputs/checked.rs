@@ -110,6 +110,14 @@ impl CheckedSplit {
         Ok(Self { split, images, pictures: Pictures::Own })
     }
 
+    /// If it has explanations and no rationales, and `is_wanted`, it gets rationales made of those.
+    pub fn with_made_rationales(self, is_wanted: bool) -> Self {
+        Self {
+            split: if is_wanted { self.split.with_made_rationales() } else { self.split },
+            ..self
+        }
+    }
+
     /// A digest of what else a model sees, beside the [`fingerprint`](Self::fingerprint).
     pub fn details(&self, features: &Path, with_outlines: bool) -> Result<String> {
         let outlines =

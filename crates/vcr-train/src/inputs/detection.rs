@@ -75,7 +75,7 @@ impl<B: Backend> ObjectDetector<B> {
     pub fn detect_dataset(&self, data: &Path) -> Result<usize> {
         let mut images = BTreeSet::new();
         for name in Split::names_in(data)? {
-            let split = Split::read_with(data, name, &DefaultBoxes::Grid)?;
+            let split = Split::read_leniently_with(data, name, &DefaultBoxes::Grid)?.0;
             ensure!(
                 split.is_plain(),
                 "{} is in VCR's format, whose tags point at the boxes that it has",

@@ -38,6 +38,7 @@ pub fn prepare<B: Backend>(
     let skip = Skip::new(settings.train.skip_invalid, settings, &needs);
     let splits = (Split::names_in(data)?.into_iter())
         .map(|name| CheckedSplit::read(data, name, features, skip, &DefaultBoxes::Folder))
+        .map(|split| Ok(split?.with_made_rationales(settings.train.use_explanations)))
         .collect::<Result<Vec<_>>>()?;
     let encoders = load_encoders::<B>(settings, device)?;
     let (features, splits) =

@@ -103,6 +103,13 @@ impl MicroBatchPlanner {
         self.group(questions, self.max_questions.min(QUESTIONS_PER_INFERENCE))
     }
 
+    /// Every question once, in groups of at most `size` that are alike in length.
+    pub fn by_length(&self, size: usize) -> Vec<Vec<usize>> {
+        let mut questions = self.questions.clone();
+        questions.sort_by_key(|&question| std::cmp::Reverse(self.lengths[question]));
+        questions.chunks(size.min(self.max_questions)).map(Vec::from).collect()
+    }
+
     /// Up to `count` questions for one pass, spread evenly from the short to the long.
     pub fn sample(&self, count: usize) -> Vec<usize> {
         let mut questions: Vec<_> = (self.questions.iter().copied())

@@ -245,11 +245,15 @@ pub fn fill(features: &Path, builders: &[StoreBuilder], part: Part) -> Result<()
         needed += (rows * builder.manifest.width * size_of::<f16>()) as u64;
     }
     if needed > 0 {
-        let path = std::path::absolute(features)?;
-        let free = path.ancestors().find_map(|folder| fs4::available_space(folder).ok());
-        note!("{}", disk_note(features, needed, free.unwrap_or(u64::MAX))?);
+        note!("{}", disk_note(features, needed, free_space(features))?);
     }
     builders.iter().try_for_each(|builder| builder.fill(part))
+}
+
+/// In bytes, on the disk of a folder that may not exist yet.
+pub fn free_space(folder: &Path) -> u64 {
+    let path = std::path::absolute(folder).unwrap_or_default();
+    path.ancestors().find_map(|folder| fs4::available_space(folder).ok()).unwrap_or(u64::MAX)
 }
 
 fn disk_note(features: &Path, needed: u64, free: u64) -> Result<String> {

@@ -23,13 +23,15 @@ const PICTURE_SIDE: u32 = 640;
 /// Pictures and maps stop at `budget` bytes, apart from those that were asked for.
 pub fn data(report: &Report, budget: usize) -> Result<Value> {
     let Sides { views, variants, pairs } = Sides::new(report);
-    let Some(first) = views.first() else { return Ok(json!({"variants": []})) };
+    if views.is_empty() {
+        return Ok(json!({"variants": []}));
+    }
     let split = &report.split;
     let questions = split.records().iter().zip(question_types(split.records())).enumerate();
     let questions = questions.map(|(question, (record, kind))| {
         let texts = |choices: &[Sentence]| Vec::from_iter(choices.iter().map(Sentence::parts));
-        let judged = &first.shown[question];
-        let rationales = if judged.has_rationales() { &record.rationale_choices[..] } else { &[] };
+        let is_judged = views.iter().any(|trials| trials.shown[question].has_rationales());
+        let rationales = if is_judged { &record.rationale_choices[..] } else { &[] };
         json!({
             "id": record.annot_id,
             "type": kind,
@@ -37,7 +39,7 @@ pub fn data(report: &Report, budget: usize) -> Result<Value> {
             "evidence": record.evidence,
             "text": record.question.parts(),
             "choices": [texts(&record.answer_choices), texts(rationales)],
-            "labels": [judged.answer_label, judged.rationale_label],
+            "labels": record.labels.map(|labels| [labels.answer, labels.rationale]),
         })
     });
 
@@ -139,8 +141,8 @@ fn by_interest(asked: &[usize], views: &[&Trials], pairs: &[[usize; 2]]) -> Vec<
     asked.iter().chain(in_turn).copied().filter(|&question| seen.insert(question)).collect()
 }
 
-/// The picks, the probabilities of each task, the agreement with its control, and whether each task
-/// is right.
+/// The picks, the probabilities of each task, the agreement with its control, whether each task is
+/// right, and any written reason.
 fn view(judged: &ScoredQuestion) -> Value {
     let tasks = [&judged.answers, &judged.rationales];
     let agreements =
@@ -149,7 +151,8 @@ fn view(judged: &ScoredQuestion) -> Value {
         tasks.map(Verdict::pick),
         tasks.map(|task| all_per_mille(&task.probabilities)),
         agreements,
-        judged.hits()
+        judged.hits(),
+        judged.explanation
     ])
 }
 
@@ -200,7 +203,8 @@ mod tests {
             annot_id: String::new(),
             answer_label: 0,
             rationale_label: 0,
-            evidence_object: None,
+            evidence_objects: Vec::new(),
+            explanation: None,
             answers: verdict.clone(),
             rationales: verdict,
         };

@@ -19,11 +19,11 @@ use vcr_data::Split;
 use vcr_data::files::{printable, write_atomically};
 use vcr_data::scenes::Scenes;
 
-use crate::evaluation::question_types;
+use crate::evaluation::{MOST_TOKENS, Subject, predictions, question_types};
 use crate::scores::{ACCURACIES, mean, note_on_ties};
 use crate::settings::Align;
 use crate::statistics::Clusters;
-use crate::{Run, Scores, Settings, Source};
+use crate::{Run, Scores, Settings, Source, Trained};
 use tables::{Grid, markdown_text};
 pub(crate) use trials::{Comparison, Trial, Trials};
 
@@ -79,19 +79,42 @@ impl Report {
     }
 
     /// Evaluates runs on one split. Finished ones that differ only in their seed share a row. The
-    /// baseline is the first run without alignment, or else the first.
-    pub fn of_runs<B: Backend>(runs: &[Run], source: &Source, device: &B::Device) -> Result<Self> {
+    /// baseline is the first run without alignment, or else the first. A run that has learnt to write
+    /// explains its answers, and with `explain` so does any that can.
+    pub fn of_runs<B: Backend>(
+        runs: &[Run],
+        source: &Source,
+        explain: bool,
+        device: &B::Device,
+    ) -> Result<Self> {
         let first = runs.first().context("a report needs a run")?;
         for run in runs {
             run.check_has_best().and(run.metrics())?;
         }
-        let split = first.read_split::<B>(source, device)?;
+        let split = Subject::from(first.clone()).read_split::<B>(source, false, device)?;
+        let is_labelled = split.records().iter().any(|record| record.labels.is_some());
+        let explain = |trained: &Trained<B>| {
+            (explain && trained.needs.can_write).then_some(MOST_TOKENS).or(trained.learnt_writing())
+        };
         let mut rows: Vec<(&Run, Trials)> = Vec::new();
         for run in runs {
-            let evaluation = run.judge_on::<B>(source, &split, device)?;
+            let subject = Subject::from(run.clone());
+            let (trial, mut shown) = if is_labelled {
+                let evaluation = subject.judge_on::<B>(source, &split, explain, device)?;
+                (
+                    Some(Trial::new(std::slice::from_ref(run), &split, &evaluation)?),
+                    evaluation.questions,
+                )
+            } else {
+                let trained = subject.load::<B>(device)?;
+                let (loader, tokens) = (trained.unlabelled(source)?, explain(&trained));
+                (None, predictions::predict(&[(trained, loader)], tokens)?)
+            };
+            subject.check_count(shown.len(), &split)?;
             let is_finished = |run: &Run| run.is_finished().unwrap_or(false);
             let known = rows.iter().position(|(first, trials)| {
-                trials.is_continued_by(run)
+                is_labelled
+                    && trials.is_continued_by(run)
                     && first.inputs.check_same(&run.inputs).is_ok()
                     && is_finished(first)
                     && is_finished(run)
@@ -100,8 +123,6 @@ impl Report {
             if known.is_none() {
                 rows.push((run, Trials::new([run.settings().clone()])));
             }
-            let trial = Trial::new(std::slice::from_ref(run), &split, &evaluation)?;
-            let mut shown = evaluation.questions;
             // The pictures have the first run's boxes, to which other maps do not belong.
             if run.inputs.boxes != first.inputs.boxes {
                 shown
@@ -125,7 +146,7 @@ impl Report {
         });
         let (rows, clusters) = (rows.collect::<Result<_>>()?, Clusters::by_image(&split));
         let table = Comparison::new("Scores".into(), rows, vec![0; names.len()], Some(&clusters));
-        let scope = scope_of(&split, &source.data);
+        let scope = scope_of(&split, &source.folder()?);
         Ok(Self::new("Visual Commonsense Reasoning runs".into(), split, scope, vec![table]))
     }
 
@@ -134,7 +155,7 @@ impl Report {
         let folder = charts_folder(path);
         let types = self.types();
         let mut charts = Vec::new();
-        for (index, table) in self.comparisons.iter().enumerate() {
+        for (index, table) in self.comparisons.iter().enumerate().filter(|_| self.is_labelled()) {
             let drawn = figures::charts(table, &types).into_iter().map(|chart| {
                 let svg = chart.svg(&self.about())?;
                 let name =
@@ -169,6 +190,9 @@ impl Report {
 
     /// The main tables, for a terminal.
     pub fn text(&self) -> String {
+        if !self.is_labelled() {
+            return self.opening();
+        }
         let tables =
             self.each_table(|table| format!("{}\n{}\n", table.title, Grid::main(table).terminal()));
         format!("{}\n\n{tables}", self.opening())
@@ -190,8 +214,19 @@ impl Report {
         self.comparisons.iter().map(render).collect::<Vec<_>>().join("\n")
     }
 
+    fn is_labelled(&self) -> bool {
+        self.split.records().iter().any(|record| record.labels.is_some())
+    }
+
     /// The first table's finding, and what the reader must know to trust it.
     pub(crate) fn opening(&self) -> String {
+        if !self.is_labelled() {
+            return format!(
+                "Predictions for {}. They have no labels, and so no scores.{}",
+                self.scope,
+                self.caveats()
+            );
+        }
         self.verdict(&self.comparisons[0]) + &self.at_chance(&self.comparisons[0]) + &self.caveats()
     }
 
@@ -237,10 +272,16 @@ impl Report {
         if self.split.left_out() > 0 {
             text += &format!(" Invalid questions, which are left out: {}.", self.split.left_out());
         }
+        if self.split.has_made_rationales() {
+            text += " The wrong rationales are other images' explanations, so QA→R compares with no published score.";
+        }
         let rows = || self.comparisons.iter().flat_map(|table| &table.rows);
         let chose_on_val =
             |Settings { train, .. }: &Settings| train.epochs > 1 && train.holdout == 0.0;
-        if self.is_on_val && rows().flat_map(|row| &row.1.settings).any(chose_on_val) {
+        if self.is_on_val
+            && self.is_labelled()
+            && rows().flat_map(|row| &row.1.settings).any(chose_on_val)
+        {
             text += " The same questions chose the checkpoints, which flatters the scores.";
         }
         text += &note_on_ties(

@@ -2,12 +2,13 @@
 
 const byId = (id) => document.getElementById(id);
 const { variants, views, questions, maps, images } = JSON.parse(byId("data").textContent);
+const isLabelled = Boolean(questions?.[0].labels);
 const CARDS_AT_ONCE = 6;
 const MOST_CARDS_RESTORED = 600;
 
 function viewOf(variant, question) {
-  const [picks, probabilities, agreements, hits] = views[variants[variant].view][question];
-  return { picks, probabilities, agreements, hits, solves: hits[0] && hits[1] };
+  const [picks, probabilities, agreements, hits, explanation] = views[variants[variant].view][question];
+  return { picks, probabilities, agreements, hits, explanation, solves: hits[0] && hits[1] };
 }
 
 // Each takes the views of A and B.
@@ -23,7 +24,8 @@ const FILTERS = {
 };
 
 function filtersFor({ a, b }) {
-  const hasRationales = questions[0].choices[1].length > 0;
+  if (!isLabelled) return ["all"];
+  const hasRationales = questions.some(({ choices }) => choices[1].length > 0);
   const applies = ({ needsTwo, needsRationales }) => (!needsTwo || a !== b) && (!needsRationales || hasRationales);
   return Object.keys(FILTERS).filter((key) => applies(FILTERS[key]));
 }
@@ -73,7 +75,7 @@ function photoOf(index, [letter, variant], task, choice, isEnlarged) {
   const [photo, objects] = picture(images[question.image], question, map, isEnlarged);
   const caption = [element("b", "", `${letter}: ${variants[variant].name}`), element("div", "", objects)];
   if (isEnlarged) {
-    const kind = `${choice === question.labels[task] ? "The correct" : "A wrong"} ${["answer", "rationale"][task]}: `;
+    const kind = `${!isLabelled ? "The" : choice === question.labels[task] ? "The correct" : "A wrong"} ${["answer", "rationale"][task]}: `;
     caption.unshift(element("div", "named", kind, ...withTags(question.choices[task][choice])));
   }
   return [photo, caption];
@@ -98,13 +100,14 @@ function figure(index, side, task) {
 
 function taskPanel(index, sides, task) {
   const { labels, choices } = questions[index];
-  const label = labels[task];
+  const label = labels?.[task];
   const figures = maps[index] ? sides.map((side) => figure(index, side, task)) : [];
   let pinned;
   const rows = choices[task].map((text, choice) => {
     const chances = sides.map(([, variant]) => {
       const { picks, probabilities, hits } = viewOf(variant, index);
-      const kind = picks[task] !== choice ? "" : hits[task] ? "right" : "wrong";
+      if (probabilities[task].length === 0) return element("td", "", "–");
+      const kind = picks[task] !== choice ? "" : !isLabelled ? "picked" : hits[task] ? "right" : "wrong";
       return element("td", "", element("span", `chance ${kind}`, percent(probabilities[task][choice])));
     });
     const row = element("tr", "choice", element("td", "mark", choice === label ? "✓" : ""), element("td", "text", ...withTags(text)), ...chances);
@@ -129,8 +132,8 @@ function taskPanel(index, sides, task) {
     rows.forEach((row, at) => row.classList.toggle("pinned", at === choice));
     show(choice);
   };
-  pin(label);
-  const heading = Object.assign(element("th", "text", ["Answers", "Rationales, given the correct answer"][task]), { colSpan: 2 });
+  pin(label ?? viewOf(sides.at(-1)[1], index).picks[task]);
+  const heading = Object.assign(element("th", "text", ["Answers", `Rationales, given ${isLabelled ? "the correct" : "its own"} answer`][task]), { colSpan: 2 });
   const header = element("tr", "", heading, ...sides.map(([letter]) => element("th", "", letter)));
   // Below the choices, the pictures' captions can change their height without moving a row.
   return element("div", "task", element("table", "", header, ...rows), element("div", "pictures", ...figures.map(([made]) => made)));
@@ -140,15 +143,21 @@ function card(index, { a, b }) {
   const { id, text, type, evidence, choices } = questions[index];
   const sides = a === b ? [["B", b]] : [["A", a], ["B", b]];
   const facts = [type];
-  if (evidence !== null) facts.push(`evidence [${evidence}]`);
+  if (evidence.length > 0) facts.push(`evidence [${evidence.join(", ")}]`);
   for (const [letter, variant] of sides) {
     const [agreement, control] = viewOf(variant, index).agreements;
-    if (agreement !== null) facts.push(`agreement of ${letter} ${percent(agreement)}, with wrong choices ${percent(control)}`);
+    if (agreement !== null && isLabelled) facts.push(`agreement of ${letter} ${percent(agreement)}, with wrong choices ${percent(control)}`);
   }
   const link = Object.assign(element("a", "", id), { href: addressOf({ a, b, question: id }), title: "A link to this question" });
   const asked = [0, 1].filter((task) => choices[task].length > 0);
   const tasks = element("div", "tasks", ...asked.map((task) => taskPanel(index, sides, task)));
   const made = element("article", "card", element("h3", "", ...withTags(text)), element("p", "note", link, ` · ${facts.join(" · ")}`), tasks);
+  for (const [letter, variant] of sides) {
+    const { picks, explanation } = viewOf(variant, index);
+    if (explanation === null) continue;
+    const lead = element("b", "", `${letter} explains “`, ...withTags(choices[0][picks[0]]), "”: ");
+    tasks.before(element("p", "written", lead, explanation || "(nothing)"));
+  }
   if (!maps[index]) made.append(element("p", "note missing", `This page had no room for the picture. To get it, make the report with --picture ${id}`));
   return Object.assign(made, { tabIndex: -1 });
 }

@@ -36,8 +36,10 @@ pub fn render(
                     h1 { (title) }
                     p #verdict { (report.opening()) }
                     nav {
-                        @for (index, table) in comparisons.iter().enumerate() { a href={ "#table-" (index) } { (table.title) } }
-                        a href="#terms" { "Terms" }
+                        @if report.is_labelled() {
+                            @for (index, table) in comparisons.iter().enumerate() { a href={ "#table-" (index) } { (table.title) } }
+                            a href="#terms" { "Terms" }
+                        }
                         a href="#gallery" { "Questions" }
                     }
                 }
@@ -58,7 +60,7 @@ pub fn render(
                             } }
                         }
                     }
-                    section #terms {
+                    section #terms hidden[!report.is_labelled()] {
                         h2 { "Terms" }
                         dl { @for (term, meaning) in report.glossary() { dt { (term) } dd { (meaning) } } }
                     }
@@ -111,10 +113,13 @@ fn gallery_frame(report: &Report) -> Markup {
         section #gallery {
             h2 { "What the models looked at" }
             p.note {
-                "Each variant's first seed. ✓ marks the correct choice. A model's pick is green if it is right, and red "
-                "if it is wrong. The more a box is attended, the more orange it is. "
-                @if report.split.names_evidence() { "The object in question is dashed. " }
-                "The pictures show the correct choice's map. Point at another choice to see its own, and click it "
+                @if report.is_labelled() {
+                    "Each variant's first seed. ✓ marks the correct choice. A model's pick is green if it is right, "
+                    "and red if it is wrong. The pictures show the correct choice's map. "
+                } @else { "A model's pick is in bold. The pictures show the map of the choice that B picks. " }
+                "The more a box is attended, the more orange it is. "
+                @if report.split.names_evidence() { "The objects in question are dashed. " }
+                "Point at another choice to see its map, and click it "
                 "or press Enter to keep that. Click a picture to enlarge it."
             }
             .controls {

@@ -39,7 +39,7 @@ function picture(image, question, map, isEnlarged) {
   const boxes = image.boxes.map((box) => box.map((share, index) => (share * size[index % 2]) / 1000));
   const weight = (object) => map?.[object + 1] ?? 0;
   const frames = boxes.map(([x, y, right, bottom], object) => {
-    const kinds = ["box", weight(object) >= ATTENDED_FROM ? "attended" : "", object === question.evidence ? "evidence" : ""];
+    const kinds = ["box", weight(object) >= ATTENDED_FROM ? "attended" : "", question.evidence.includes(object) ? "evidence" : ""];
     const frame = shape("rect", { class: kinds.join(" "), x, y, width: right - x, height: bottom - y });
     frame.style.setProperty("--weight", weight(object) / 1000);
     return frame;

@@ -17,7 +17,7 @@ const STALLED: f64 = 0.2;
 pub type Measure = (&'static str, &'static str, fn(&Trial) -> Option<f64>);
 
 /// The first three are the accuracies, in the order of a trial's `hits`.
-pub const MEASURES: [Measure; 11] = [
+pub const MEASURES: [Measure; 14] = [
     ("q_a", "Q→A", |run| Some(run.scores.q_a)),
     ("qa_r", "QA→R", |run| present(run.scores.qa_r)),
     ("q_ar", "Q→AR", |run| present(run.scores.q_ar)),
@@ -29,6 +29,9 @@ pub const MEASURES: [Measure; 11] = [
     ("agreement_other", "with another question", |run| run.scores.agreement_other),
     ("wrong_object", "wrong object", |run| run.scores.wrong_object),
     ("faithfulness", "faithfulness", |run| run.faithfulness),
+    ("bleu_4", "BLEU-4", |run| Some(run.scores.explanations.as_ref()?.bleu_4)),
+    ("rouge_l", "ROUGE-L", |run| Some(run.scores.explanations.as_ref()?.rouge_l)),
+    ("cider", "CIDEr", |run| Some(run.scores.explanations.as_ref()?.cider)),
 ];
 
 #[derive(Serialize)]

@@ -64,6 +64,7 @@ impl Grid {
                 "agreement_wrong",
                 "evidence",
                 "faithfulness",
+                "cider",
                 "stalled",
             ],
             &[MEASURES[comparison.accuracies() - 1].0],
@@ -72,7 +73,8 @@ impl Grid {
 
     /// What that leaves out.
     pub fn details(comparison: &Comparison) -> Self {
-        let measures = ["whole_image", "entropy", "agreement_other", "wrong_object"];
+        let measures =
+            ["whole_image", "entropy", "agreement_other", "wrong_object", "bleu_4", "rouge_l"];
         Self::new(comparison, &measures, &["q_a", "qa_r"])
     }
 

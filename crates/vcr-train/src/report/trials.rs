@@ -9,6 +9,7 @@ use vcr_data::Split;
 
 use super::summary::Summary;
 use crate::evaluation::question_types;
+use crate::scores::{mean, present};
 use crate::statistics::{Clusters, Outcomes};
 use crate::{Evaluation, Run, ScoredQuestion, Scores, Settings};
 
@@ -113,9 +114,9 @@ impl Trials {
             && self.runs.iter().all(|known| known.seed != run.settings().train.seed)
     }
 
-    /// The gallery shows the first `questions` that any trial brings.
-    pub fn add(&mut self, trial: Trial, questions: Vec<ScoredQuestion>) {
-        self.runs.push(trial);
+    /// The gallery shows the first `questions` that any trial brings. Without labels, there is none.
+    pub fn add(&mut self, trial: Option<Trial>, questions: Vec<ScoredQuestion>) {
+        self.runs.extend(trial);
         if self.shown.is_empty() {
             self.shown = questions;
         }
@@ -129,6 +130,6 @@ impl Trials {
     /// The mean over seeds of Q→A, QA→R or Q→AR on one type of question.
     pub fn accuracy_on(&self, kind: &str, task: usize) -> Option<f64> {
         let scores = self.runs.iter().filter_map(|run| run.by_type.get(kind));
-        crate::scores::mean(scores.map(|scores| [scores.q_a, scores.qa_r, scores.q_ar][task]))
+        mean(scores.filter_map(|scores| present([scores.q_a, scores.qa_r, scores.q_ar][task])))
     }
 }

@@ -3,7 +3,7 @@
 use crate::statistics::{Basis, Difference};
 
 /// The terms of the tables, each after the key of the score that brings it, and with its meaning.
-pub const GLOSSARY: [(&str, &str, &str); 11] = [
+pub const GLOSSARY: [(&str, &str, &str); 12] = [
     ("q_a", "Q→A", "How often the model picks the right answer to the question."),
     (
         "qa_r",
@@ -41,6 +41,11 @@ pub const GLOSSARY: [(&str, &str, &str); 11] = [
         "faithfulness",
         "faithfulness",
         "How many more points of Q→A are lost by hiding the most attended object than by hiding a random one.",
+    ),
+    (
+        "cider",
+        "BLEU-4, ROUGE-L, CIDEr",
+        "How near the explanations that the model writes come to people's, by the words and phrases that they share, times 100. Only questions whose answer is right count.",
     ),
     ("q_a", "stalled", "The runs that end more than 20 points below the best run of their table."),
 ];

@@ -7,17 +7,23 @@ use serde::{Deserialize, Serialize};
 use vcr_data::BoxOrigin;
 use vcr_data::batch::InputShape;
 
-use crate::inputs::{Artifacts, DataDigest};
+use crate::inputs::{Artifacts, DataDigest, Dataset};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Inputs {
     pub data: PathBuf,
+    /// What `data` was unpacked from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub published: Option<Dataset>,
     pub features: PathBuf,
     pub train_fingerprint: String,
     pub val_fingerprint: String,
     /// Of both splits: see [`DataDigest::details`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub details: Option<[String; 2]>,
+    /// A digest of the rationales that were made for the training split from its explanations.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub made_rationales: Option<String>,
     /// `None` where an older format has not said, and its dataset is gone.
     #[serde(default)]
     pub boxes: Option<BoxOrigin>,
@@ -81,6 +87,8 @@ impl Inputs {
     /// Refuses `other` unless it would train the same thing, wherever its files are.
     pub fn check_same(&self, other: &Self) -> Result<()> {
         self.check_data(&other.digests())?;
+        let made = self.made_rationales.as_ref().zip(other.made_rationales.as_ref());
+        check_same("choice of wrong rationales", made.is_none_or(|(own, other)| own == other))?;
         check_same("backbone", self.custom_backbone == other.custom_backbone)?;
         check_same("similarity", self.custom_similarity == other.custom_similarity)?;
         self.artifacts.check_same(&other.artifacts)

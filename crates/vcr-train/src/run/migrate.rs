@@ -34,6 +34,12 @@ pub fn inputs(mut inputs: Inputs, settings: &Settings) -> Inputs {
     inputs
 }
 
+/// A preset as the release of version 2 had it. Its studies have not recorded theirs.
+pub fn preset_of_version_2(mut preset: Settings) -> Settings {
+    (preset.train.use_explanations, preset.train.writing_weight) = (false, 0.0);
+    preset
+}
+
 /// The JSON in a checkpoint's header. Version 1 names the best weights' epoch, and not their step.
 pub fn checkpoint_note(mut note: Value) -> Value {
     if let Some(state) = note.get_mut("run").filter(|state| state.is_object()) {

@@ -9,6 +9,7 @@ mod metrics;
 mod migrate;
 mod networks;
 mod schedule;
+mod source;
 mod state;
 mod tensorboard;
 
@@ -17,10 +18,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use burn::prelude::{Backend, Module};
 use vcr_data::files::write_atomically;
-use vcr_data::{BoxOrigin, DefaultBoxes, Split, Vocabulary};
+use vcr_data::{DefaultBoxes, Split, Vocabulary};
 
-use crate::inputs::detection::boxes_like;
-use crate::inputs::{CheckedSplit, Skip, find_files, refuse_overlap};
+use crate::inputs::{CheckedSplit, Dataset, find_files, hub_name_in, refuse_overlap};
 use crate::settings::TextInput;
 use crate::{Scores, Settings};
 pub(crate) use checkpoint::{Checkpoint, Tensors};
@@ -29,7 +29,9 @@ pub(crate) use inputs::Inputs;
 pub(crate) use lock::RunLock;
 pub(crate) use loss_scale::LossScale;
 pub(crate) use metrics::{Metrics, Terms};
+pub(crate) use migrate::preset_of_version_2;
 pub(crate) use networks::Networks;
+pub use source::Source;
 pub(crate) use state::{Hyperparameters, Saved, State, StepOutcome};
 pub(crate) use tensorboard::TensorBoardWriter;
 
@@ -48,48 +50,6 @@ pub struct Run {
     pub(crate) inputs: Inputs,
 }
 
-/// Which questions to evaluate or predict. Start from [`Run::source`].
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Source {
-    /// The dataset folder.
-    pub data: PathBuf,
-    /// The split in it.
-    pub split: String,
-    /// Where feature stores are found, or written if they are missing.
-    pub features: PathBuf,
-    /// Whether scores leave out the invalid questions. A leaderboard file never does.
-    pub skip_invalid: bool,
-}
-
-impl Source {
-    pub(crate) fn read_labelled(&self, skip: Skip, boxes: &DefaultBoxes) -> Result<CheckedSplit> {
-        CheckedSplit::read_labelled(self.data()?, &self.split, &self.features, skip, boxes)
-    }
-
-    /// Boxes of this `origin` for the split's records that list no objects.
-    pub(crate) fn boxes<B: Backend>(
-        &self,
-        origin: Option<&BoxOrigin>,
-        device: &B::Device,
-    ) -> Result<DefaultBoxes> {
-        boxes_like::<B>(origin, self.data()?, &[&self.split], &self.features, device)
-    }
-
-    pub(crate) fn data(&self) -> Result<&Path> {
-        ensure!(
-            !self.data.as_os_str().is_empty(),
-            "an exported run names no dataset; say where one is with --data"
-        );
-        ensure!(
-            self.data.is_dir(),
-            "there is no dataset at {}; say where it is with --data",
-            self.data.display()
-        );
-        Ok(&self.data)
-    }
-}
-
 /// The run that `path` names: a folder, or a checkpoint in one.
 pub(crate) fn folder_of(path: &Path) -> Option<&Path> {
     let is_checkpoint = path.extension().is_some_and(|end| end == "safetensors");
@@ -99,12 +59,7 @@ pub(crate) fn folder_of(path: &Path) -> Option<&Path> {
 /// The folder of the run `name`. If it reads `owner/name` and there is no folder `owner`, it is
 /// taken from the Hugging Face hub.
 pub(crate) fn locate(name: &Path) -> Result<PathBuf> {
-    let on_hub = name.to_str().filter(|name| {
-        name.split_once('/').is_some_and(|(owner, _)| {
-            owner.starts_with(char::is_alphanumeric) && !Path::new(owner).exists()
-        })
-    });
-    let Some(name) = on_hub else { return Ok(name.into()) };
+    let Some(name) = hub_name_in(name) else { return Ok(name.into()) };
     find_files(name, &[CONFIG, INPUTS, METRICS, BEST], &[TOKENIZER])
         .with_context(|| format!("{name} is not a run folder, nor an exported run on the hub"))
 }
@@ -189,8 +144,11 @@ impl Run {
 
     /// A split of the dataset that it was trained on.
     pub fn source(&self, split: &str) -> Source {
+        let own = Dataset { name: self.inputs.data.clone(), columns: Vec::new() };
+        let Dataset { name, columns } = self.inputs.published.clone().unwrap_or(own);
         Source {
-            data: self.inputs.data.clone(),
+            data: name,
+            columns,
             split: split.into(),
             features: self.inputs.features.clone(),
             skip_invalid: self.settings.train.skip_invalid,

@@ -3,6 +3,13 @@
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use vcr_data::scenes::Level;
 
+#[derive(clap::Args, Clone)]
+pub struct Columns {
+    /// The column of a published file that holds one of our keys, such as answers=options; can be repeated
+    #[arg(id = "column", long, value_name = "OURS=THEIRS", value_parser = assignment)]
+    pub pairs: Vec<(String, String)>,
+}
+
 pub fn level() -> impl TypedValueParser<Value = Level> {
     PossibleValuesParser::new(Level::NAMES).try_map(|name| name.parse::<Level>())
 }

@@ -112,6 +112,10 @@ section! {
         skip_invalid: bool = false,
         /// Chooses the checkpoint on this share of the training split, held out by clip, and not on val.
         holdout: f64 = 0.0,
+        /// Makes rationales to choose from, for data that has only explanations. Every preset does.
+        use_explanations: bool = false,
+        /// The weight of a language model's loss for writing the correct rationale.
+        writing_weight: f64 = 0.0,
     }
 }
 

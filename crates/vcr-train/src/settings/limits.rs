@@ -61,6 +61,7 @@ impl Settings {
             ("align.alpha", positive(align.alpha)),
             ("train.batch", count(train.batch)),
             ("train.holdout", fraction(train.holdout)),
+            ("train.writing_weight", from_zero(train.writing_weight)),
             ("train.loss_scale", positive(train.loss_scale)),
             ("train.checkpoint_minutes", from_zero(train.checkpoint_minutes)),
             ("adversarial.steps", (adversarial.steps <= 100, "must be from 0 to 100")),
@@ -168,6 +169,11 @@ impl Settings {
                 "train.epochs",
                 train.epochs > 0 || !train.init.is_empty() || needs.is_zero_shot,
                 "must be above 0 unless `train.init` names weights to score, or the backbone is zero-shot, as `siglip` and `smolvlm` are",
+            ),
+            (
+                "train.writing_weight",
+                train.writing_weight == 0.0 || self.model.needs().can_write,
+                "must be 0 for this backbone; only a language model such as `smolvlm` writes text",
             ),
             (
                 "adversarial.steps",

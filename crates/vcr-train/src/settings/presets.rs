@@ -36,7 +36,10 @@ impl Settings {
         let mut table = table_of(name)?;
         table.insert("format_version".into(), FORMAT_VERSION.into());
         table.insert("preset".into(), name.into());
-        Ok(table.try_into()?)
+        let mut settings: Self = table.try_into()?;
+        // The setting's own default is for stored runs, which were trained without.
+        settings.train.use_explanations = true;
+        Ok(settings)
     }
 }
 

@@ -42,7 +42,8 @@ pub enum Basis {
 }
 
 impl Difference {
-    /// `ours` minus `theirs`. Without `clusters`, each seed has questions of its own.
+    /// `ours` minus `theirs`. Without `clusters`, each seed has questions of its own. A question whose
+    /// value is NaN lacks the task, and is left out.
     pub(crate) fn between(
         ours: &Outcomes,
         theirs: &Outcomes,
@@ -51,7 +52,19 @@ impl Difference {
         if ours.is_empty() || theirs.is_empty() {
             return None;
         }
-        let sides = [ours, theirs].map(|side| Vec::from_iter(side.values().cloned()));
+        let seeds = || ours.values().chain(theirs.values());
+        let has_task = |question: usize| {
+            seeds().all(|seed| seed.get(question).is_none_or(|own| !own.is_nan()))
+        };
+        let kept = |seed: &Vec<f64>| {
+            Vec::from_iter((0..seed.len()).filter(|&at| has_task(at)).map(|at| seed[at]))
+        };
+        let sides = [ours, theirs].map(|side| Vec::from_iter(side.values().map(kept)));
+        if sides[0][0].is_empty() {
+            return None;
+        }
+        let clusters = clusters.map(|clusters| clusters.only(has_task));
+        let clusters = clusters.as_ref();
         let [our_mean, their_mean] =
             sides.each_ref().map(|side| side.iter().map(|seed| seed.mean()).mean());
         let mean = our_mean - their_mean;

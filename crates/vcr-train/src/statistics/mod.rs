@@ -10,6 +10,9 @@ use std::collections::HashMap;
 use std::hash::Hash;
 
 pub use difference::{Basis, Difference, Outcomes};
+use rand::rngs::ChaCha8Rng;
+use rand::{RngExt, SeedableRng};
+use rayon::prelude::*;
 use serde::Serialize;
 pub use share::share_interval;
 use statrs::distribution::{ContinuousCDF, StudentsT};
@@ -55,6 +58,35 @@ impl Clusters {
 
     pub fn by_image(split: &Split) -> Self {
         Self::new(split.records().iter().map(|record| &record.img_fn))
+    }
+
+    /// The same for some of the questions.
+    pub fn only(&self, is_kept: impl Fn(usize) -> bool) -> Self {
+        Self::new((0..self.of_questions.len()).filter(|&at| is_kept(at)).map(|at| self.of(at)))
+    }
+
+    /// The percentile bootstrap of each of some statistics, which get the questions of the clusters
+    /// that were drawn. A single cluster gives none.
+    pub fn bootstrap<const N: usize>(
+        &self,
+        statistics: impl Fn(&[usize]) -> [f64; N] + Sync,
+    ) -> Option<[[f64; 2]; N]> {
+        const RESAMPLES: usize = 1999;
+        let mut members = vec![Vec::new(); self.count()];
+        self.of_questions.iter().enumerate().for_each(|(at, &cluster)| members[cluster].push(at));
+        let draw = |index: usize| {
+            let mut rng = ChaCha8Rng::seed_from_u64(index as u64);
+            let drawn = members.iter().flat_map(|_| &members[rng.random_range(0..members.len())]);
+            statistics(&Vec::from_iter(drawn.copied()))
+        };
+        let found: Vec<_> =
+            (self.count() > 1).then(|| (0..RESAMPLES).into_par_iter().map(draw).collect())?;
+        Some(std::array::from_fn(|statistic| {
+            let mut values = Vec::from_iter(found.iter().map(|all| all[statistic]));
+            values.sort_by(f64::total_cmp);
+            let tail = (RESAMPLES + 1) / 40;
+            [values[tail - 1], values[RESAMPLES - tail]]
+        }))
     }
 
     pub fn of(&self, question: usize) -> usize {

@@ -66,6 +66,7 @@ impl StudyData {
         let pinned = pinned.collect::<Result<_>>()?;
         let source = Source {
             data: place.data.clone(),
+            columns: Vec::new(),
             features: features.clone(),
             split: name.into(),
             skip_invalid: skip != Skip::None,
@@ -73,7 +74,7 @@ impl StudyData {
         let [stamp, older_stamp] = [digest, older].map(|digest| format!("{name}-{}", digest.hex()));
         Ok(Self {
             place,
-            split: other.unwrap_or(val).split,
+            split: other.unwrap_or(val).with_made_rationales(plan.uses_explanations()).split,
             source,
             stamp,
             older_stamp,

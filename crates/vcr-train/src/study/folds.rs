@@ -3,10 +3,10 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use burn::prelude::Backend;
 use serde_json::Value;
-use vcr_data::files::{Fingerprint, write_atomically};
+use vcr_data::files::{Fingerprint, link, write_atomically};
 use vcr_data::{DefaultBoxes, Detections, Record, SPLITS, Split};
 
 use super::Study;
@@ -87,6 +87,10 @@ impl Folds {
                     fields
                         .insert(key.into(), format!("{}/{}", split.name(), record.annot_id).into());
                 }
+                // A question then has the same rationales in each dataset that holds its fold.
+                if !record.explanations.is_empty() {
+                    fields.insert("rationale_pool".into(), fold_of[group.of(record)].into());
+                }
                 lines[fold_of[group.of(record)]] += &format!("{}\n", Value::from(fields));
             })?;
         }
@@ -104,7 +108,10 @@ impl Folds {
                     write_atomically(&path, |file| file.write_all(text.as_bytes()))?;
                 }
             }
-            shared.iter().try_for_each(|name| link(&study.data().join(name), &folder.join(name)))
+            let link = |name: &&Path| link(&study.data().join(name), &folder.join(name));
+            anyhow::Ok(
+                shared.iter().filter(|name| study.data().join(name).exists()).try_for_each(link)?,
+            )
         };
         // Fields that no model reads may have changed since the folds were written.
         let mut sorted = Vec::from_iter(records());
@@ -146,18 +153,28 @@ impl Folds {
         features: &Path,
         device: &B::Device,
     ) -> Result<()> {
-        let read = |data: &Path, name| {
-            CheckedSplit::read_labelled(data, name, features, Skip::None, &DefaultBoxes::Folder)
-        };
-        let subsets =
-            self.folds.iter().flat_map(|fold| SPLITS.map(|name| read(&fold.join("data"), name)));
-        let (pool, subsets) = (read(&self.pool, "val")?, subsets.collect::<Result<Vec<_>>>()?);
         let mut done: Vec<&Settings> = Vec::new();
         for settings in plan.configs.iter().map(|config| &config.settings) {
-            if !done
-                .iter()
-                .any(|other| (&other.objects, &other.text) == (&settings.objects, &settings.text))
-            {
+            let inputs = |own: &Settings| {
+                (own.objects.clone(), own.text.clone(), own.train.use_explanations)
+            };
+            if !done.iter().any(|other| inputs(other) == inputs(settings)) {
+                let read = |data: &Path, name| {
+                    let split = CheckedSplit::read_labelled(
+                        data,
+                        name,
+                        features,
+                        Skip::None,
+                        &DefaultBoxes::Folder,
+                    )?;
+                    Ok(split.with_made_rationales(settings.train.use_explanations))
+                };
+                let subsets = self
+                    .folds
+                    .iter()
+                    .flat_map(|fold| SPLITS.map(|name| read(&fold.join("data"), name)));
+                let (pool, subsets) =
+                    (read(&self.pool, "val")?, subsets.collect::<Result<Vec<_>>>()?);
                 prepare_subsets::<B>(&pool, &subsets, features, settings, device)?;
                 done.push(settings);
             }
@@ -171,6 +188,7 @@ fn holds(pool: &Path, records: &[&Record]) -> bool {
     let is_same = |(stored, own): (&Record, &&Record)| {
         let mut renamed = stored.clone();
         (renamed.line, renamed.annot_id) = (own.line, own.annot_id.clone());
+        renamed.rationale_pool = own.rationale_pool;
         stored.annot_id.ends_with(&own.annot_id) && renamed == **own
     };
     Split::read(pool, "val").is_ok_and(|pool| {
@@ -193,31 +211,4 @@ fn deal<'a>(groups: impl Iterator<Item = &'a str>, folds: usize) -> HashMap<&'a 
         (group, fold)
     };
     groups.into_iter().map(place).collect()
-}
-
-/// Points `link` at `target`, if that exists. The dataset may have moved since the last time.
-fn link(target: &Path, link: &Path) -> Result<()> {
-    let target = std::path::absolute(target)?;
-    let is_right = || link.read_link().is_ok_and(|old| old == target);
-    if !target.exists() || is_right() {
-        return Ok(());
-    }
-    if link.is_symlink() {
-        _ = std::fs::remove_file(link).or_else(|_| std::fs::remove_dir(link));
-    }
-    #[cfg(unix)]
-    let made = std::os::unix::fs::symlink(&target, link);
-    #[cfg(windows)]
-    let made = if target.is_dir() {
-        std::os::windows::fs::symlink_dir(&target, link)
-    } else {
-        std::os::windows::fs::symlink_file(&target, link)
-    };
-    // Another shard may have been first.
-    made.or_else(|error| if is_right() { Ok(()) } else { Err(error) }).with_context(|| {
-        format!(
-            "cannot link {} to the images; put --out on a disk that has symbolic links",
-            link.display()
-        )
-    })
 }

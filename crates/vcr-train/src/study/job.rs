@@ -63,11 +63,12 @@ impl<'a> Job<'a> {
         training.pinned = self.pinned.clone();
         let run = training.with_features(&source.features).with_resume(true).run()?;
         let trained = run.load::<B::InnerBackend>(device)?;
-        let Some(path) = &self.faithfulness else {
-            return trained.judge(source)?.write(&self.verdicts);
-        };
-        let (evaluation, drops) = trained.judge_faithfulness(source)?;
-        write_atomically(path, |file| Ok(serde_json::to_writer(file, &drops)?))?;
+        let loader = trained.labelled(source)?;
+        let evaluation = trained.evaluate_and_explain(&loader, trained.learnt_writing())?;
+        if let Some(path) = &self.faithfulness {
+            let drops = trained.faithfulness(&loader, &evaluation)?;
+            write_atomically(path, |file| Ok(serde_json::to_writer(file, &drops)?))?;
+        }
         evaluation.write(&self.verdicts)
     }
 

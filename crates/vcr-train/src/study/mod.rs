@@ -20,8 +20,9 @@ use vcr_data::files::printable;
 use vcr_data::scenes::{Level, Scenes};
 use vcr_data::{Part, Split};
 
+use crate::inputs::{Dataset, hub_name_in};
 use crate::report::Report;
-use crate::settings::arguments::{assignment, level, question_count};
+use crate::settings::arguments::{Columns, assignment, level, question_count};
 use crate::settings::preset_names;
 use crate::{Interrupted, Settings};
 use design::Design;
@@ -38,9 +39,11 @@ pub struct Study {
     /// alignment, reattention, lambda, backbones, paper, controls, or a TOML file
     #[arg(value_name = "NAME|FILE")]
     name: String,
-    /// The dataset folder
-    #[arg(long, value_name = "DIR", required_unless_present = "scenes")]
+    /// The dataset: a folder, a published file, or a name on the Hugging Face hub
+    #[arg(long, value_name = "DATA", required_unless_present = "scenes")]
     data: Option<PathBuf>,
+    #[command(flatten)]
+    columns: Columns,
     /// In place of a dataset, draw scenes of this level anew for each seed
     #[arg(long, value_name = "LEVEL", value_parser = level(), conflicts_with_all = ["data", "folds"])]
     scenes: Option<Level>,
@@ -104,6 +107,22 @@ pub struct StudyOutcome {
 impl Study {
     fn data(&self) -> &Path {
         self.data.as_deref().unwrap_or(Path::new(""))
+    }
+
+    /// The same on the unpacked folder of a published dataset.
+    pub fn unpacked(mut self) -> Result<Self> {
+        if !self.data().exists() && hub_name_in(self.data()).is_none() {
+            return Ok(self);
+        }
+        // What is cheap to check comes before any download.
+        if Path::new(&self.name).is_file() {
+            Design::read(self.name.as_ref())?;
+        }
+        let folder = |data: PathBuf| {
+            Dataset { name: data, columns: self.columns.pairs.clone() }.folder_with(Some("train"))
+        };
+        self.data = self.data.take().map(folder).transpose()?;
+        Ok(self)
     }
 
     fn scenes(&self) -> Option<Scenes> {

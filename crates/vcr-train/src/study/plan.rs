@@ -116,6 +116,11 @@ impl Plan {
         })
     }
 
+    /// Whether any run makes rationales from explanations.
+    pub fn uses_explanations(&self) -> bool {
+        self.configs.iter().any(|config| config.settings.train.use_explanations)
+    }
+
     /// The questions that every run can leave out.
     pub fn skip(&self) -> Skip {
         let skip = |Config { settings, .. }: &Config| {

@@ -10,7 +10,7 @@ use vcr_data::files::{Fingerprint, write_atomically};
 
 use super::rounds::TUNING_FILE;
 use crate::report::RESULT_FILES;
-use crate::run::CONFIG;
+use crate::run::{CONFIG, preset_of_version_2};
 use crate::{Run, Settings};
 
 const FILE: &str = "study.json";
@@ -97,7 +97,10 @@ impl StudyRecord {
 
     pub fn preset(&mut self, name: &str) -> Result<Settings> {
         if !self.presets.contains_key(name) {
-            self.presets.insert(name.into(), Settings::preset(name)?);
+            let today = Settings::preset(name)?;
+            // Only a study from before there was a record chooses on val.
+            let preset = if self.chooses_on_val { preset_of_version_2(today) } else { today };
+            self.presets.insert(name.into(), preset);
         }
         Ok(self.presets[name].clone())
     }

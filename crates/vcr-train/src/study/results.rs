@@ -23,6 +23,8 @@ pub fn report(
     folds: Option<&Folds>,
 ) -> Result<Report> {
     let pool = folds.map(|folds| Split::read(&folds.pool, "val")).transpose()?;
+    let pool =
+        pool.map(|pool| if plan.uses_explanations() { pool.with_made_rationales() } else { pool });
     let trials = (0..plan.variants.len()).map(|variant| {
         let chosen: Option<Vec<_>> = choices.iter().map(|choice| choice.configs[variant]).collect();
         let Some(chosen) = chosen else {
@@ -87,22 +89,24 @@ fn trials_of(
                 continue;
             }
             let (mut runs, mut verdicts, mut drops) = (Vec::new(), Vec::new(), Some(0.0));
+            let mut written = Vec::new();
             for job in &jobs {
                 let questions = job.evaluation()?.questions;
                 drops = drops
                     .zip(job.faithfulness()?)
                     .map(|(sum, own)| sum + own * questions.len() as f64);
+                written.extend(questions.iter().map(|judged| judged.explanation.clone()));
                 verdicts.extend(
                     questions.into_iter().map(|judged| [judged.answers, judged.rationales]),
                 );
                 runs.push(Run::open(&job.folder)?);
             }
             let split = pool.unwrap_or(&dataset.split);
-            let evaluation = Evaluation::new(split, verdicts)?;
+            let evaluation = Evaluation::new(split, verdicts)?.with_explanations(split, written);
             let faithfulness = drops.map(|sum| sum / split.records().len() as f64);
             let trial = Trial { faithfulness, ..Trial::new(&runs, split, &evaluation)? };
             // The gallery has the first dataset's pictures.
-            trials.add(trial, if index == 0 { evaluation.questions } else { Vec::new() });
+            trials.add(Some(trial), if index == 0 { evaluation.questions } else { Vec::new() });
         }
     }
     Ok(trials)

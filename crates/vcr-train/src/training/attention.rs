@@ -92,15 +92,15 @@ fn entropy<B: Backend>(maps: Tensor<B, 4>) -> Tensor<B, 1> {
     -(maps.clone() * (maps + FLOOR).log()).sum_dim(3).mean()
 }
 
-/// The mean of `−ln c⁺[evidence]`. A question without evidence counts as 0.
+/// The mean of `−ln Σ c⁺[evidence]`. A question without evidence counts as 0.
 fn cross_entropy<B: Backend>(
     maps: Tensor<B, 4>,
     labels: &Tensor<B, 1, Int>,
-    evidence: &[Option<usize>],
+    evidence: &[Vec<usize>],
 ) -> Tensor<B, 1> {
     let ([batch, choices, heads, objects], device) = (maps.dims(), maps.device());
     let is_evidence =
-        evidence.iter().flat_map(|&place| (0..objects).map(move |at| f32::from(Some(at) == place)));
+        evidence.iter().flat_map(|places| (0..objects).map(|at| f32::from(places.contains(&at))));
     let is_evidence = Tensor::<B, 4>::from_data(
         TensorData::new(is_evidence.collect(), [batch, 1, 1, objects]),
         &device,
@@ -109,7 +109,9 @@ fn cross_entropy<B: Backend>(
     let places =
         Tensor::arange(0..choices as i64, &device).reshape([1, choices, 1, 1]).expand(shape);
     let is_correct = places.equal(labels.clone().reshape([batch, 1, 1, 1]).expand(shape)).float();
-    -((maps + FLOOR).log() * is_evidence * is_correct).sum() / (batch * heads) as f64
+    let has_evidence = is_evidence.clone().sum_dim(3).clamp_max(1.0);
+    let on_evidence = (maps * is_evidence).sum_dim(3);
+    -((on_evidence + FLOOR).log() * has_evidence * is_correct).sum() / (batch * heads) as f64
 }
 
 #[cfg(test)]
@@ -126,8 +128,11 @@ mod tests {
         let maps = Tensor::<Flex, 4>::from_floats(maps, &device);
         let nats = (2_f32.ln() - 0.25 * 0.25_f32.ln() - 0.75 * 0.75_f32.ln()) / 4.0;
         assert!((entropy(maps.clone()).into_scalar() - nats).abs() < 1e-6);
-        let taught = cross_entropy(maps, &Tensor::from_ints([1, 0], &device), &[Some(1), None]);
-        assert!((taught.into_scalar() - 4_f32.ln() / 2.0).abs() < 1e-6);
+        for (evidence, expected) in [(vec![1], 4_f32.ln() / 2.0), (vec![1, 2], 0.0)] {
+            let labels = Tensor::from_ints([1, 0], &device);
+            let taught = cross_entropy(maps.clone(), &labels, &[evidence, Vec::new()]);
+            assert!((taught.into_scalar() - expected).abs() < 1e-6);
+        }
     }
 
     #[test]

@@ -38,13 +38,16 @@ impl TrainingData {
         let read = |name| CheckedSplit::read_labelled(data, name, features, skip, &boxes);
         let first = read(names[0])?;
         let val = (names[1] != names[0]).then(|| read(names[1])).transpose()?;
+        ensure!(
+            val.as_ref()
+                .is_none_or(|val| val.split.has_rationales() == first.split.has_rationales()),
+            "only one of train and val has rationales; give them to both or to neither"
+        );
+        let first = first.with_made_rationales(settings.train.use_explanations);
+        let val = val.map(|val| val.with_made_rationales(first.split.has_made_rationales()));
 
         let (train, mut boxes) = (&first.split, first.split.box_origin());
         if let Some(val) = val.as_ref().map(|val| &val.split) {
-            ensure!(
-                train.has_rationales() == val.has_rationales(),
-                "only one of train and val has rationales; give them to both or to neither"
-            );
             let of_val = val.box_origin();
             if boxes == BoxOrigin::Annotated && of_val != BoxOrigin::Grid {
                 boxes = of_val.clone();
@@ -63,6 +66,11 @@ impl TrainingData {
         let has_one_task = !train.has_rationales() || train.has_copied_rationales();
         let answers_only = earlier.map_or(has_one_task, |run| run.inputs.answers_only);
         if settings.train.epochs > 0 {
+            if train.has_made_rationales() {
+                note!(
+                    "each question's explanation is its right rationale, and those of other images are its wrong ones"
+                );
+            }
             if answers_only {
                 note!(
                     "there are no rationales other than the answers, so only Q→A is trained, and nothing is aligned"
@@ -70,7 +78,7 @@ impl TrainingData {
             }
             ensure!(
                 settings.align.similarity != Align::Evidence || train.names_evidence(),
-                "no training question has an `evidence_object`, which --align evidence teaches; choose another"
+                "no training question has an `evidence_object` or `evidence_objects`, which --align evidence teaches; choose another"
             );
         }
         Ok(Self { first, val, boxes, answers_only })

@@ -29,7 +29,9 @@ use vcr_data::{Part, Vocabulary};
 use vcr_models::{Backbone, Needs};
 
 use crate::backend::faults::{self, checked};
-use crate::inputs::{Artifacts, DataLoader, Encoders, Features, data_digest, text_encoding};
+use crate::inputs::{
+    Artifacts, DataLoader, Dataset, Encoders, Features, data_digest, text_encoding,
+};
 use crate::run::{Inputs, Networks, RunLock, State};
 use crate::{Run, Settings};
 use data::TrainingData;
@@ -40,7 +42,7 @@ use update::Trainer;
 
 /// A training run that is about to start. It prepares any missing features first.
 pub struct Training<B: AutodiffBackend> {
-    data: PathBuf,
+    data: Dataset,
     out: PathBuf,
     features: PathBuf,
     settings: Settings,
@@ -61,7 +63,7 @@ impl<B: AutodiffBackend> Training<B> {
         device: &B::Device,
     ) -> Self {
         Self {
-            data: data.into(),
+            data: Dataset { name: data.into(), columns: Vec::new() },
             out: out.into(),
             features: "features".into(),
             settings,
@@ -75,6 +77,12 @@ impl<B: AutodiffBackend> Training<B> {
     /// The folder of feature stores, in place of `features`.
     pub fn with_features(self, features: impl Into<PathBuf>) -> Self {
         Self { features: features.into(), ..self }
+    }
+
+    /// Our keys, each with the column of a published dataset that holds it.
+    pub fn with_columns(mut self, columns: &[(String, String)]) -> Self {
+        self.data.columns = columns.into();
+        self
     }
 
     /// Continues the run in `out`, or starts it if there is none.
@@ -148,6 +156,7 @@ impl<B: AutodiffBackend> Training<B> {
         if let Some(earlier) = &earlier {
             earlier.state()?.check_is_within(&settings).with_context(cannot_resume)?;
         }
+        let data = data.folder_with(Some(settings.splits()[0]))?;
         let TrainingData { first, val, boxes, answers_only } = TrainingData::read::<B::InnerBackend>(
             &data,
             &features,
@@ -180,7 +189,9 @@ impl<B: AutodiffBackend> Training<B> {
         let (of_train, of_val) = (digest(&first)?, digest(val.as_ref().unwrap_or(&first))?);
         let inputs = Inputs {
             data: std::path::absolute(&data)?,
+            published: Dataset::behind(&data),
             features: std::path::absolute(&features)?,
+            made_rationales: first.split.made_rationales().map(|made| made.fingerprint),
             train_fingerprint: of_train.fingerprint,
             val_fingerprint: of_val.fingerprint,
             details: of_train.details.zip(of_val.details).map(Into::into),
@@ -204,7 +215,7 @@ impl<B: AutodiffBackend> Training<B> {
             Networks::build(&settings, needs, answers_only, || build(&shape, &start))?;
         memory::check_model_size(&networks, &settings)?;
         start.load_run(&mut networks)?;
-        let objective = Objective::new(&settings.align, similarity);
+        let objective = Objective::new(&settings, similarity);
         let mut trainer = Trainer::new(networks, objective, &settings, &devices)?;
         let state = match &earlier {
             Some(earlier) => {

@@ -21,7 +21,7 @@ pub use crate::backend::card::trains_in;
 use crate::evaluation::inference::Inference;
 use crate::inputs::{DataLoader, prefetch};
 use crate::run::{Checkpoint, Hyperparameters, Networks};
-use crate::settings::{Align, AlignSettings};
+use crate::settings::Align;
 
 pub struct Stepper<B: AutodiffBackend> {
     trainer: Trainer<B, Model<B>>,
@@ -42,7 +42,7 @@ impl<B: AutodiffBackend> Stepper<B> {
         let frozen = Path::new(&settings.text.model);
         let build = || Ok(settings.model.init(frozen, &examples.shape(), device)?);
         let networks = Networks::build(settings, &settings.model.needs(), false, build)?;
-        let objective = Objective::new(&settings.align, None);
+        let objective = Objective::new(settings, None);
         let (learning_rate, lambda) = (settings.optimizer.learning_rate, settings.align.lambda);
         let mut trainer = Trainer::new(networks, objective, settings, devices)?;
         let loader = DataLoader::new::<B>(examples, settings);
@@ -95,8 +95,9 @@ impl<B: AutodiffBackend> Stepper<B> {
     /// without it would drown that in noise, so this times the objective on random predictions.
     pub fn alignment_seconds(&self, passes: &[Vec<usize>], settings: &Settings) -> Result<f64> {
         let device = self.trainer.device();
-        let unaligned = AlignSettings { similarity: Align::None, ..settings.align.clone() };
-        let objectives = [&settings.align, &unaligned].map(|align| Objective::new(align, None));
+        let mut unaligned = settings.clone();
+        unaligned.align.similarity = Align::None;
+        let objectives = [settings, &unaligned].map(|settings| Objective::new(settings, None));
         let mut seconds = [0.0; 2];
         for pass in passes {
             let batch = self.loader.host_batch(pass)?.into_backend::<B>(device);
@@ -130,6 +131,13 @@ impl<B: AutodiffBackend> Stepper<B> {
         let (networks, device) = (&self.trainer.networks.valid(), self.trainer.device());
         let inference = Inference::<B::InnerBackend, _> { networks, loader: &self.loader, device };
         inference.judge_batches("evaluating", batches, |input, _, _| Ok(input)).map(drop)
+    }
+
+    /// Writes a reason for the first answer of every question.
+    pub fn write(&self, most_tokens: usize) -> Result<Vec<String>> {
+        let (networks, device) = (&self.trainer.networks.valid(), self.trainer.device());
+        let inference = Inference::<B::InnerBackend, _> { networks, loader: &self.loader, device };
+        inference.write(&vec![0; self.loader.planner.questions.len()], most_tokens)
     }
 
     pub fn read_weights(&mut self, path: &Path) -> Result<()> {

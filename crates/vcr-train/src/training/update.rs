@@ -150,6 +150,8 @@ impl<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>> Trainer<B, M> {
         let (objective, precision, adversarial) = (&*objective, *precision, &*adversarial);
         let size = |batch: &Batch<Host>| batch.answers.dims()[0] as f64;
         let questions: f64 = micro_batches.iter().map(size).sum();
+        let with_rationales = micro_batches.iter().filter(|batch| batch.tasks().count() > 1);
+        let share_with_rationales = with_rationales.map(size).sum::<f64>() / questions;
 
         // Each device takes some of the micro-batches, and accumulates their gradients.
         let accumulate = |networks: &Networks<M>,
@@ -195,8 +197,11 @@ impl<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>> Trainer<B, M> {
             let norm = optimizer.prepare(&gradients).squeeze_dim(0);
             let values: Vec<f64> =
                 Tensor::cat(vec![norm, terms], 0).try_into_data()?.iter().collect();
-            let (gradient_norm, terms) =
+            let (gradient_norm, mut terms) =
                 (values[0] / scale, Terms::from_array(values[1..].try_into()?));
+            // Means over the questions that have the task, and so NaN if none has.
+            terms.rationale_loss /= share_with_rationales;
+            terms.qa_r /= share_with_rationales;
             Ok((gradients, StepOutcome { gradient_norm, terms, loss_scale }))
         })
     }

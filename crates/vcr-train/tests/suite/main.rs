@@ -10,10 +10,12 @@ mod chromium;
 mod colours;
 mod comparisons;
 mod controls;
+mod explanations;
 mod formats;
 #[cfg(any(feature = "wgpu", feature = "cuda"))]
 mod gpu;
 mod hub;
+mod hub_datasets;
 mod independence;
 mod kept_files;
 mod model_folders;
@@ -25,9 +27,12 @@ mod page_reading;
 mod photographs;
 mod plain;
 mod precision;
+mod predictions;
 mod pretrained;
 #[cfg(unix)]
 mod processes;
+mod published;
+mod published_faults;
 mod real_data;
 mod recurrent_originals;
 mod run_folders;

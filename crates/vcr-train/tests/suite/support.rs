@@ -97,6 +97,7 @@ impl Sandbox {
         let mut command = Command::new(env!("CARGO_BIN_EXE_vcr-train"));
         command.current_dir(self.0.path()).args(arguments.split_whitespace());
         command.env("HF_HUB_OFFLINE", "1").env("HF_HUB_CACHE", self.path("cache"));
+        command.env("HF_ASSETS_CACHE", self.path("assets"));
         if !arguments.contains("--backend") {
             command.args(["--backend", "cpu"]);
         }
@@ -142,12 +143,16 @@ impl Sandbox {
         self.read("val.csv").lines().skip(1).map(row).collect()
     }
 
+    pub fn write_lines(&self, name: &str, lines: impl IntoIterator<Item = Value>) {
+        self.write(name, lines.into_iter().map(|line| format!("{line}\n")).collect::<String>());
+    }
+
     pub fn edit_split(&self, split: &str, edit: impl FnOnce(&mut Vec<Value>)) {
         let name = format!("data/{split}.jsonl");
         let mut records =
             self.read(&name).lines().map(|line| serde_json::from_str(line).unwrap()).collect();
         edit(&mut records);
-        self.write(&name, records.iter().map(|record| format!("{record}\n")).collect::<String>());
+        self.write_lines(&name, records);
     }
 
     pub fn edit_json(&self, name: &str, edit: impl FnOnce(&mut Value)) {

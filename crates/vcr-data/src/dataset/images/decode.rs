@@ -10,7 +10,7 @@ use crate::files::{self, Fingerprint};
 use crate::{Error, Problem, Result};
 
 /// The largest file. Real stills take about 1 MB at most.
-const MAX_FILE_MIB: u64 = 64;
+pub const MAX_FILE_MIB: u64 = 64;
 /// The most pixels. Real stills have 2 million.
 const MAX_PIXELS: u64 = 8192 * 8192;
 /// What a decoder may spend beside the pixels, such as on a compressed colour profile.

@@ -5,6 +5,7 @@ mod decode;
 use std::path::Path;
 use std::time::UNIX_EPOCH;
 
+pub(crate) use decode::MAX_FILE_MIB as MAX_IMAGE_MIB;
 use decode::decode;
 use image::metadata::Orientation;
 use image::{DynamicImage, RgbImage};
@@ -95,6 +96,16 @@ impl Split {
         Ok(AnnotatedImage::new(loaded.pixels, &loaded.metadata.boxes))
     }
 
+    /// The [regions](AnnotatedImage::regions) of one of the distinct images.
+    pub fn regions_of(&self, image: usize) -> Result<Vec<[f32; 4]>> {
+        if self.is_plain() {
+            return Ok(self.load_image(image)?.regions);
+        }
+        let file = self.image_file(&self.first_record_of(image).metadata_fn);
+        let Metadata { width, height, boxes, .. } = Metadata::read(&file)?;
+        Ok([vec![[0.0, 0.0, width as f32, height as f32]], boxes].concat())
+    }
+
     /// Decodes every image and compares its boxes with the records. Calls `done` after each.
     pub fn check_images(&self, done: impl Fn() + Sync) -> ImageCheck {
         let outcomes: Vec<_> = (0..self.image_count())
@@ -134,6 +145,7 @@ impl Split {
             check.invalid_questions.push(question);
         }
         check.problems.sort_by_key(|problem| problem.line);
+        check.problems = self.in_source(check.problems);
         ImageCheck { fingerprint: digest.hex(), ..check }
     }
 

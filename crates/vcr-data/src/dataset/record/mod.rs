@@ -2,7 +2,7 @@
 
 mod json;
 pub(crate) mod plain;
-mod rules;
+pub(crate) mod rules;
 
 use std::path::Path;
 
@@ -41,8 +41,14 @@ pub struct Record {
     pub rationale_choices: Vec<Sentence>,
     /// The correct choices, unless the split hides them.
     pub labels: Option<Labels>,
-    /// The object that the question is about, if the data names it.
-    pub evidence: Option<usize>,
+    /// The objects that the question is about, if the data names any.
+    pub evidence: Vec<usize>,
+    /// People's reasons for the correct answer, in free text.
+    pub explanations: Vec<Sentence>,
+    /// Only questions of one pool lend each other explanations as wrong rationales.
+    pub rationale_pool: u32,
+    /// Whether its rationales were made from explanations, and are not in its file.
+    pub(crate) has_made_rationales: bool,
     pub(crate) boxes: Boxes,
     /// Present if a detector has found those.
     pub(crate) detected: Option<Box<Provenance>>,
@@ -125,7 +131,10 @@ impl Record {
             rationale_choices: raw.rationale_choices,
             labels: (raw.answer_label.zip(raw.rationale_label))
                 .map(|(a, r)| Labels { answer: a.0 as usize, rationale: r.0 as usize }),
-            evidence: raw.evidence_object.map(|index| index.0 as usize),
+            evidence: Vec::from_iter(raw.evidence_object.map(|index| index.0 as usize)),
+            explanations: Vec::new(),
+            rationale_pool: 0,
+            has_made_rationales: false,
             boxes: Boxes::MetadataFile,
             detected: None,
             labels_as_text: [None; 2],
@@ -135,6 +144,16 @@ impl Record {
     /// How many answers it has, and how many rationales.
     pub fn choice_counts(&self) -> [usize; 2] {
         [self.answer_choices.len(), self.rationale_choices.len()]
+    }
+
+    /// What a written explanation is compared with: its explanations, or else its correct rationale.
+    pub fn references(&self) -> &[Sentence] {
+        match self.labels {
+            Some(Labels { rationale, .. }) if self.explanations.is_empty() => {
+                self.rationale_choices.get(rationale..=rationale).unwrap_or_default()
+            }
+            _ => &self.explanations,
+        }
     }
 
     /// The same about the cells of the grid, which its text cannot tag.

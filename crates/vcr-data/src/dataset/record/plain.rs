@@ -1,5 +1,6 @@
 //! A question of a plain dataset: text, an image, and any number of choices.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::ops::RangeInclusive;
 use std::path::Path;
@@ -8,7 +9,7 @@ use serde::de::{self, IgnoredAny};
 use serde::{Deserialize, Deserializer};
 
 use super::json::parse_line;
-use super::rules::{UNPAIRED, label_fault, objects_fault, path_fault, sentence_fault};
+use super::rules::{UNPAIRED, index_fault, label_fault, objects_fault, path_fault, sentence_fault};
 use super::{Boxes, Id, Labels, Record};
 use crate::dataset::boxes::ImageObjects;
 use crate::dataset::detections::Object;
@@ -34,6 +35,28 @@ struct Line {
     rationale_index: Option<Whole>,
     rationale_text: Option<Text>,
     objects: Option<Vec<Object>>,
+    explanations: Option<Texts>,
+    evidence_objects: Option<Vec<Whole>>,
+    rationale_pool: Option<Whole>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a text, or a list of texts")]
+enum Texts {
+    One(Text),
+    Several(Vec<Option<Text>>),
+}
+
+impl Texts {
+    /// Without the blank ones, which tables have for a gap.
+    fn filled(&self) -> Vec<&str> {
+        let mut texts = match self {
+            Self::One(text) => vec![&*text.0],
+            Self::Several(texts) => texts.iter().flatten().map(|text| &*text.0).collect(),
+        };
+        texts.retain(|text| !text.trim().is_empty());
+        texts
+    }
 }
 
 /// Text, which may have been saved as a number.
@@ -128,6 +151,14 @@ pub fn parse(
             .unwrap_or(Some(Whole(0)))
     });
     note("question", sentence_fault(&question, names.len()));
+    let explanations = raw.explanations.iter().flat_map(Texts::filled);
+    let explanations =
+        Vec::from_iter(explanations.map(|text| Sentence::typed(text, !names.is_empty())));
+    for (index, explanation) in explanations.iter().enumerate() {
+        note(&format!("explanations[{index}]"), sentence_fault(explanation, names.len()));
+    }
+    let evidence = BTreeSet::from_iter(raw.evidence_objects.iter().flatten().map(|index| index.0));
+    note("evidence_objects", evidence.last().and_then(|&last| index_fault(last, names.len())));
     let has_rationales = !rationales.is_empty() || rationale.is_some();
     let tasks = [("answer", &answers, answer), ("rationale", &rationales, rationale)];
     for (name, choices, label) in tasks.into_iter().take(1 + usize::from(has_rationales)) {
@@ -167,7 +198,10 @@ pub fn parse(
         answer_choices: answers,
         rationale_choices: rationales,
         labels: answer.map(|label| Labels { answer: label.0 as usize, rationale }),
-        evidence: None,
+        evidence: evidence.into_iter().map(|index| index as usize).collect(),
+        explanations,
+        rationale_pool: raw.rationale_pool.map_or(0, |pool| pool.0),
+        has_made_rationales: false,
         boxes: Boxes::Listed(boxes),
         detected: entry.and_then(|entry| entry.detected.clone()).map(Box::new),
         labels_as_text: [

@@ -15,7 +15,7 @@ const MAX_WORD_LENGTH: usize = 1_000;
 const MAX_OBJECTS: usize = 2_000;
 
 /// Judges `path` as both Unix and Windows would read it, so a dataset is valid on both or neither.
-pub(super) fn path_fault(path: &str, folder: &str) -> Option<String> {
+pub(crate) fn path_fault(path: &str, folder: &str) -> Option<String> {
     const SEPARATORS: [char; 2] = ['/', '\\'];
     let has_drive = matches!(path.as_bytes(), [letter, b':', ..] if letter.is_ascii_alphabetic());
     let leaves = has_drive

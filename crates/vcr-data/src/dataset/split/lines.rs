@@ -8,20 +8,19 @@ use crate::files::{self, without_bom};
 use crate::{Error, Problem, Result};
 
 /// The longest line. Real ones stay below 10 kB.
-const MAX_LINE_BYTES: usize = 1 << 20;
+pub const MAX_LINE_BYTES: usize = 1 << 20;
 
 /// A line that is not blank.
 pub struct Line {
     pub number: usize,
-    /// `None` if the line is too long to keep.
-    json: Option<Vec<u8>>,
+    /// The limit, if the line is past it.
+    json: Result<Vec<u8>, usize>,
 }
 
 impl Line {
     pub fn json(&self, file: &Path) -> Result<&[u8], Vec<Problem>> {
-        self.json.as_deref().ok_or_else(|| {
-            let message =
-                format!("is longer than {MAX_LINE_BYTES} bytes; write one question per line");
+        self.json.as_deref().map_err(|limit| {
+            let message = format!("is longer than {limit} bytes; write one question per line");
             vec![Problem::new(file, message).on_line(self.number)]
         })
     }
@@ -34,24 +33,37 @@ pub struct Lines<'a> {
     bytes: Vec<u8>,
     number: usize,
     has_begun: bool,
+    limit: usize,
 }
 
 impl<'a> Lines<'a> {
     pub fn open(path: &'a Path) -> Result<Self> {
         let reader = BufReader::with_capacity(1 << 16, files::open(path)?);
-        Ok(Self { path, reader, bytes: Vec::new(), number: 0, has_begun: false })
+        Ok(Self {
+            path,
+            reader,
+            bytes: Vec::new(),
+            number: 0,
+            has_begun: false,
+            limit: MAX_LINE_BYTES,
+        })
+    }
+
+    /// For lines that may hold an image.
+    pub fn with_limit(self, limit: usize) -> Self {
+        Self { limit, ..self }
     }
 
     fn read(&mut self) -> Result<Option<Line>> {
         loop {
             self.bytes.clear();
             self.number += 1;
-            let mut limited = (&mut self.reader).take(MAX_LINE_BYTES as u64 + 1);
+            let mut limited = (&mut self.reader).take(self.limit as u64 + 1);
             if limited.read_until(b'\n', &mut self.bytes).map_err(Error::io(self.path))? == 0 {
                 return Ok(None);
             }
             let json = without_bom(&self.bytes).trim_ascii();
-            let is_whole = self.bytes.len() <= MAX_LINE_BYTES || self.bytes.ends_with(b"\n");
+            let is_whole = self.bytes.len() <= self.limit || self.bytes.ends_with(b"\n");
             if is_whole && json.is_empty() {
                 continue;
             }
@@ -64,7 +76,10 @@ impl<'a> Lines<'a> {
             if !is_whole {
                 self.reader.skip_until(b'\n').map_err(Error::io(self.path))?;
             }
-            return Ok(Some(Line { number: self.number, json: is_whole.then(|| json.to_vec()) }));
+            return Ok(Some(Line {
+                number: self.number,
+                json: is_whole.then(|| json.to_vec()).ok_or(self.limit),
+            }));
         }
     }
 }
@@ -81,7 +96,9 @@ impl Iterator for Lines<'_> {
 fn format_fault(first_line: &[u8]) -> Option<&'static str> {
     match first_line {
         [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => Some("is UTF-16; save it as UTF-8"),
-        [b'[', ..] => Some("begins a JSON array; write one question's object per line"),
+        [b'[', ..] => Some(
+            "begins a JSON array; end its name in .json, or write one question's object per line",
+        ),
         b"{" => Some("begins indented JSON; write one question's object per line"),
         _ => None,
     }

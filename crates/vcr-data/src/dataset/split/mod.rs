@@ -1,23 +1,26 @@
 //! One file of questions in a dataset folder.
 
 mod digest;
+mod distractors;
 mod fields;
 mod labels;
 pub mod lines;
-mod lists;
+pub mod lists;
 mod overlap;
 mod reader;
-mod rows;
+pub mod rows;
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
+pub use distractors::MadeRationales;
 pub use overlap::Overlap;
 use reader::{Reader, file_of};
 
 use crate::dataset::record::Boxes;
+use crate::published::Origin;
 use crate::scenes::Scenes;
 use crate::text::sentences::Sentences;
 use crate::{BoxOrigin, DefaultBoxes, Error, Labels, Problem, Record, Result};
@@ -49,7 +52,7 @@ impl Split {
         let names: Vec<_> =
             SPLITS.into_iter().filter(|name| file_of(folder, name).exists()).collect();
         if names.is_empty() {
-            let remedy = "found no train.jsonl, val.jsonl or test.jsonl here, and no such .csv; name the folder that holds them. Parquet files must be exported to those first";
+            let remedy = "found no train.jsonl, val.jsonl or test.jsonl here, no such .csv, and no parquet, TSV or JSON file; name the folder that holds them";
             return Err(Problem::new(folder, remedy).into());
         }
         Ok(names)
@@ -82,6 +85,7 @@ impl Split {
         let path = file_of(folder, name);
         let (mut reader, mut lines_by_id) = (Reader::open(&path, folder, boxes)?, HashMap::new());
         let (mut records, mut problems, mut left_out) = (Vec::new(), Vec::new(), 0);
+        let origin = Origin::read(&path)?;
         while !records.is_empty() || problems.len() < HOPELESS_PROBLEMS {
             let some = reader.next_few()?;
             if some.is_empty() {
@@ -98,11 +102,22 @@ impl Split {
                 }
             }
         }
+        let mut misread = labels::check(&records, &problems, &path).err();
+        if let Some(origin) = origin {
+            let faults = origin.faults(&path);
+            let lines = HashSet::<_>::from_iter(faults.iter().filter_map(|fault| fault.line));
+            records.retain(|record| !lines.contains(&record.line));
+            left_out += lines.len();
+            problems.extend(faults);
+            problems.sort_by_key(|problem| problem.line);
+            problems = problems.into_iter().map(|problem| origin.locate(problem)).collect();
+            misread = misread.map(|problem| origin.locate(problem));
+        }
         if records.is_empty() {
             Error::unless_empty(problems)?;
             return Err(Problem::new(&path, "holds no questions").into());
         }
-        labels::check(&records, &problems, &path)?;
+        misread.map_or(Ok(()), Err)?;
         let mut detectors =
             records.iter().filter_map(|record| Some(&record.detected.as_ref()?.detector));
         if detectors.next().is_some_and(|first| detectors.any(|other| other != first)) {
@@ -218,14 +233,14 @@ impl Split {
         self.records.first().is_some_and(Record::is_plain)
     }
 
-    /// Whether its questions have rationales. Either all do, or none.
+    /// Whether its questions have rationales. Of those that are made, a question may have none.
     pub fn has_rationales(&self) -> bool {
-        self.records.first().is_some_and(|record| !record.rationale_choices.is_empty())
+        self.records.iter().any(|record| !record.rationale_choices.is_empty())
     }
 
     /// Whether any question names the object that it is about.
     pub fn names_evidence(&self) -> bool {
-        self.records.iter().any(|record| record.evidence.is_some())
+        self.records.iter().any(|record| !record.evidence.is_empty())
     }
 
     /// The questions.
@@ -256,6 +271,14 @@ impl Split {
         }
     }
 
+    /// Its problems, at their places in the published files that it was unpacked from, if any.
+    pub(crate) fn in_source(&self, problems: Vec<Problem>) -> Vec<Problem> {
+        match (!problems.is_empty()).then(|| Origin::read(&self.path)) {
+            Some(Ok(Some(origin))) => problems.into_iter().map(|own| origin.locate(own)).collect(),
+            _ => problems,
+        }
+    }
+
     /// Every question's labels, or an error that names the first without any.
     pub fn labels(&self) -> Result<Vec<Labels>> {
         (0..self.records.len()).map(|question| self.labels_of(question)).collect()
@@ -266,10 +289,8 @@ impl Split {
         record.labels.ok_or_else(|| {
             let message =
                 "is missing, and training and scoring need labels; `predict` works without them";
-            Problem::new(self.path(), message)
-                .on_line(record.line)
-                .in_field(record.key("answer_label"))
-                .into()
+            let problem = Problem::new(self.path(), message).on_line(record.line);
+            Error::Invalid(self.in_source(vec![problem.in_field(record.key("answer_label"))]))
         })
     }
 

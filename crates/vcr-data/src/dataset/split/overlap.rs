@@ -12,8 +12,8 @@ const ONE_IN: usize = 20;
 
 /// The questions of a split that are also in the training split.
 pub struct Overlap {
-    /// How many have the same text and choices, about the same picture.
-    pub questions: usize,
+    /// The lines of those with the same text and choices, about the same picture.
+    pub lines: Vec<usize>,
     /// Present if a score would mislead: one has even the same file, or they are many.
     pub problem: Option<Problem>,
 }
@@ -50,7 +50,8 @@ impl Split {
             train.path.display()
         );
         let problem = is_leak.then(|| Problem::new(&self.path, message).on_line(repeated[0].0));
-        Overlap { questions, problem }
+        let problem = self.in_source(Vec::from_iter(problem)).pop();
+        Overlap { lines: repeated.iter().map(|own| own.0).collect(), problem }
     }
 
     /// How many of its image files `train` has too, under any name.

@@ -10,7 +10,7 @@ use crate::dataset::record::plain::{CHOICES, Text};
 use crate::files::table::{Header, Table};
 use crate::{Object, Problem, Result, files};
 
-const KEYS: [&str; 12] = [
+const KEYS: [&str; 14] = [
     "id",
     "image",
     "question",
@@ -23,6 +23,8 @@ const KEYS: [&str; 12] = [
     "rationale_index",
     "rationale_text",
     "objects",
+    "explanations",
+    "evidence_objects",
 ];
 
 type Json = Result<Vec<u8>, Problem>;
@@ -103,12 +105,20 @@ impl<'a> Rows<'a> {
     }
 }
 
-fn value(key: &str, cell: &str) -> Result<Value, String> {
+/// A single text may begin with a tag, such as `[0]`.
+fn is_list_of_texts(cell: &str) -> bool {
+    cell.strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with(['"', '\'', ']']))
+}
+
+pub fn value(key: &str, cell: &str) -> Result<Value, String> {
     match key {
         "id" | "image" | "question" => Ok(cell.into()),
         _ if cell.is_empty() => Ok(if key == "answers" { json!([]) } else { Value::Null }),
         "answer_text" | "rationale_text" => Ok(cell.into()),
         "answers" | "rationales" => list::<Text>(cell, r#"["Yes.", "No."]"#),
+        "explanations" if !is_list_of_texts(cell) => Ok(cell.into()),
+        "explanations" => list::<Text>(cell, r#"["It is wet."]"#),
+        "evidence_objects" => list::<f64>(cell, "[0, 2]"),
         "objects" => list::<Object>(cell, r#"[{"name": "dog", "box": [x1, y1, x2, y2]}]"#),
         _ => match cell.replacen(',', ".", 1).parse::<f64>() {
             Ok(number) if number.is_finite() => Ok(number.into()),

@@ -33,13 +33,13 @@ impl<B: Backend> Adapter<B> {
         }
     }
 
-    pub fn operation(&self, frozen: &Projection, exact_rows: &[usize]) -> Adapted {
+    pub fn operation(&self, frozen: &Projection, may_round: bool, exact_rows: &[usize]) -> Adapted {
         Adapted {
             weight: frozen.weight.clone(),
             parts: frozen.parts.clone(),
             scale: self.scale,
             factors: product_type(),
-            is_training: B::ad_enabled(&self.up.device()),
+            may_round,
             exact_rows: exact_rows.into(),
             is_replayed: false,
             prepared: Prepared::of(self.up.id, [0; 3]),

@@ -29,6 +29,12 @@ pub enum Token {
     Object(usize),
 }
 
+impl Token {
+    pub fn id(&self) -> Option<u32> {
+        if let Self::Id(id) = *self { Some(id) } else { None }
+    }
+}
+
 /// Text, or a token that no text can spell.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Part {

@@ -60,6 +60,7 @@ impl crate::backbones::BuiltIn for SmolvlmConfig {
             reads_text: true,
             reads_word_features: false,
             is_zero_shot: true,
+            can_write: true,
             frozen: Some(crate::Frozen {
                 optional_files: &OPTIONAL_FILES,
                 inspect: |folder| read_settings(folder).map(|_| vec![template_file(folder)]),

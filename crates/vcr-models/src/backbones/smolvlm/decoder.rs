@@ -17,6 +17,8 @@ pub struct DecoderLayer<'a, B: Backend> {
     /// Each sequence's first token. Its state grows to thousands of times any other's (arXiv
     /// 2402.17762), and rounding on the way there would change the gradients by percents.
     pub first_rows: &'a [usize],
+    /// Lets the CPU multiply the other rows in 16-bit integers.
+    pub may_round: bool,
 }
 
 impl<B: Backend> DecoderLayer<'_, B> {
@@ -48,7 +50,11 @@ impl<B: Backend> DecoderLayer<'_, B> {
     }
 
     fn operation(&self, projection: usize) -> Adapted {
-        self.adapters[projection].operation(&self.frozen.projections[projection], self.first_rows)
+        self.adapters[projection].operation(
+            &self.frozen.projections[projection],
+            self.may_round,
+            self.first_rows,
+        )
     }
 
     /// A norm, a projection, the `middle` steps and another projection, added to `states`.
@@ -65,6 +71,26 @@ impl<B: Backend> DecoderLayer<'_, B> {
         let parameters = [first, last].into_iter().flat_map(|at| self.adapters[at].parameters());
         Residual::new(steps).apply([states].into_iter().chain(parameters).collect())
     }
+}
+
+/// For each of the last layer's `states`, the token that is likeliest to follow.
+pub fn likeliest<B: Backend>(llama: &Llama, states: Tensor<B, 2>) -> Vec<u32> {
+    let ([tokens, width], device) = (llama.lm_head.dims(), states.device());
+    // With an adapter of zeros, the head can use the kernels of the other frozen layers.
+    let head = Adapted {
+        weight: llama.lm_head.clone(),
+        parts: std::iter::once(0..tokens).collect(),
+        scale: 0.0,
+        factors: product_type(),
+        may_round: true,
+        exact_rows: Vec::new(),
+        is_replayed: false,
+        prepared: Default::default(),
+    };
+    let adapter = [[1, width], [1, tokens]].map(|shape| Tensor::zeros(shape, &device));
+    let normed = llama.norm.clone().apply(vec![states]);
+    let logits = head.apply([normed].into_iter().chain(adapter).collect());
+    logits.argmax(1).into_data().iter().collect()
 }
 
 /// `[targets, 1]`. Only their rows of the last layer's `states` get logits, a few at a time.

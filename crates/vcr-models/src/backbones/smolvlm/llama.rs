@@ -90,7 +90,7 @@ impl LlamaConfig {
         if is_sound { Ok(config) } else { Err(Error::file(&path, fault)) }
     }
 
-    fn key_heads(&self) -> usize {
+    pub fn key_heads(&self) -> usize {
         self.num_key_value_heads.unwrap_or(self.num_attention_heads)
     }
 

@@ -7,6 +7,7 @@
 //! ```
 
 mod adapters;
+mod cache;
 mod chat;
 mod config;
 mod decoder;
@@ -84,17 +85,21 @@ impl<B: Backend> Backbone<B> for Smolvlm<B> {
             (self.pass(input), input.candidates.len());
         let terms = targets.iter().enumerate().map(|(index, target)| (target.reply, index));
         let sums = sum_rows(log_likelihoods, 2 * count, terms);
-        let ratios = sums.clone().narrow(0, 0, count) - sums.narrow(0, count, count);
-        Prediction::new(ratios.reshape(input.dims()) / self.config.temperature).with_maps(maps)
+        let (asked, blank) = (sums.clone().narrow(0, 0, count), sums.narrow(0, count, count));
+        let scores = (asked.clone() - blank).reshape(input.dims()) / self.config.temperature;
+        let prediction = Prediction::new(scores).with_maps(maps);
+        if !B::ad_enabled(&input.device()) {
+            return prediction;
+        }
+        let lengths = targets.chunk_by(|a, b| a.reply == b.reply).take(count);
+        let factors = lengths.map(|reply| -1.0 / reply.len() as f32).collect();
+        let factors = Tensor::from_data(TensorData::new(factors, input.dims()), &input.device());
+        prediction.with_writing_losses(asked.reshape(input.dims()) * factors)
     }
 
     fn generate(&self, input: &TaskInput<B>, most_tokens: usize) -> Option<Vec<String>> {
-        let image = self.image(input);
-        let reply = |(question, (prompt, _)): (usize, (Vec<Token>, _))| {
-            let tokens = Vec::from_iter(prompt.into_iter().map(|token| (question, token)));
-            self.frozen.chat.decode(&self.decode_greedily(self.embed(&tokens, &image), most_tokens))
-        };
-        Some(self.tokenize(input).into_iter().enumerate().map(reply).collect())
+        let written = self.decode_greedily(input, most_tokens);
+        Some(written.iter().map(|ids| self.frozen.chat.decode(ids)).collect())
     }
 }
 
@@ -143,7 +148,13 @@ impl<B: Backend> Smolvlm<B> {
 
     fn layers<'a>(&'a self, first_rows: &'a [usize]) -> impl Iterator<Item = DecoderLayer<'a, B>> {
         let pairs = self.frozen.llama.layers.iter().zip(&self.adapters);
-        pairs.map(move |(frozen, adapters)| DecoderLayer { frozen, adapters, first_rows })
+        let may_round = B::ad_enabled(&self.adapters[0][0].parameters()[0].device());
+        pairs.map(move |(frozen, adapters)| DecoderLayer {
+            frozen,
+            adapters,
+            first_rows,
+            may_round,
+        })
     }
 
     fn image(&self, input: &TaskInput<B>) -> Image<B> {
@@ -170,9 +181,7 @@ impl<B: Backend> Smolvlm<B> {
 
     /// `[tokens, width]`, for tokens with their questions.
     fn embed(&self, tokens: &[(usize, Token)], image: &Image<B>) -> Tensor<B, 2> {
-        let id = |token: &(usize, Token)| {
-            if let Token::Id(id) = token.1 { Some(id as usize) } else { None }
-        };
+        let id = |token: &(usize, Token)| Some(token.1.id()? as usize);
         let ids =
             Vec::from_iter(std::collections::BTreeSet::from_iter(tokens.iter().filter_map(id)));
         let words = self.frozen.llama.embed_tokens.rows(&ids, &image.tokens.device());

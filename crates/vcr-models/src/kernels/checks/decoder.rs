@@ -30,7 +30,7 @@ fn adapted(inputs: usize, parts: &[usize], factors: DType) -> Adapted {
         parts: parts_from.map(|(start, width)| start..start + width).collect(),
         scale: 0.7,
         factors,
-        is_training: false,
+        may_round: false,
         exact_rows: vec![0],
         is_replayed: false,
         prepared: Prepared::default(),
@@ -93,8 +93,8 @@ pub fn adapted_layers<B: AutodiffBackend>(comparison: &mut Comparison, dtype: DT
     for (rows, inputs, parts) in [(1, 5, &[7][..]), (2048, 9, &[4, 6]), (20, 576, &[576, 192, 192])]
     {
         let [down, up] = adapter(inputs, parts);
-        for is_training in [false, true] {
-            let layer = |factors| Adapted { is_training, ..adapted(inputs, parts, factors) };
+        for may_round in [false, true] {
+            let layer = |factors| Adapted { may_round, ..adapted(inputs, parts, factors) };
             compare::<B, _>(
                 comparison,
                 dtype,

@@ -8,14 +8,14 @@ use super::product::View;
 use crate::kernels::{Adapted, Constant, LogLikelihood, unpack};
 
 pub fn adapted(layer: Adapted, inputs: Vec<Matrix>) -> Outputs<Matrix> {
-    let Adapted { weight, parts, scale, is_training, exact_rows, is_replayed, .. } = layer;
+    let Adapted { weight, parts, scale, may_round, exact_rows, is_replayed, .. } = layer;
     let [rows, down, up] = unpack(inputs);
     let rank = up.rows();
     let low = scaled(View::of(&rows).times(View::of(&down).transposed()), scale);
     let mut output = rows.clone();
     if !is_replayed {
-        output = forward_product(&rows, &weight, is_training);
-        if is_training && FixedPoint::is_available() {
+        output = forward_product(&rows, &weight, may_round);
+        if may_round && !exact_rows.is_empty() && FixedPoint::is_available() {
             redo_in_f32(&exact_rows, &rows, &weight, &mut output);
         }
         for (part, outputs) in parts.iter().enumerate() {

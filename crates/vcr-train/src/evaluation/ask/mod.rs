@@ -13,14 +13,12 @@ use vcr_data::{
 };
 use vcr_models::Backbone;
 
+use super::MOST_TOKENS;
 use super::results::tie;
 use crate::inputs::{CheckedSplit, DataLoader, Features, reads_outlines};
 use crate::settings::{ObjectSettings, TextInput};
 use crate::{ObjectDetector, Trained, Verdict};
 pub use question::Question;
-
-/// Of an answer or a reason that a model writes.
-const MOST_TOKENS: usize = 64;
 
 /// What a model has made of a [`Question`].
 #[derive(Clone, Debug)]
@@ -68,9 +66,7 @@ impl<B: Backend, M: Backbone<B>> Trained<B, M> {
         };
         // What the model writes becomes the task's only choice, which gives it a map.
         let write = |record: &mut Record, task| {
-            // A batch has a row for each choice, and writing reads only what comes before that.
-            *choices_of(record, task) = vec![Sentence::from_text("?")];
-            let input = self.on(&load(record)?).input(&[0], task, None)?;
+            let input = self.on(&load(record)?).prompts(&[(0, task)])?;
             let written = self.networks.for_task(task).generate(&input, MOST_TOKENS);
             let remedy = if task == Task::Answer {
                 "give two or more answers"

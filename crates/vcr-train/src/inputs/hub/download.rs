@@ -9,8 +9,10 @@ use std::time::Duration;
 use anyhow::{Context, Error, Result, bail, ensure};
 use ureq::{ErrorKind, Response};
 use url::Url;
+use vcr_data::files::write_atomically;
 
 use super::environment::{Environment, proxy_for};
+use super::is_hexadecimal;
 use crate::process::Progress;
 
 /// Failures in a row that bring no new byte.
@@ -21,7 +23,8 @@ const MAX_WAIT_SECONDS: u64 = 301;
 const MEGABYTE: usize = 1_000_000;
 
 pub struct Repository<'a> {
-    model: &'a str,
+    name: &'a str,
+    is_dataset: bool,
     environment: Environment,
     /// Until then, a failed connection most likely means that there is no network.
     has_answered: Cell<bool>,
@@ -40,8 +43,17 @@ impl std::fmt::Display for Broken {
 impl std::error::Error for Broken {}
 
 impl<'a> Repository<'a> {
-    pub fn new(model: &'a str, environment: Environment) -> Self {
-        Self { model, environment, has_answered: Cell::new(false) }
+    pub fn model(name: &'a str) -> Self {
+        Self {
+            name,
+            is_dataset: false,
+            environment: Environment::read(),
+            has_answered: Cell::new(false),
+        }
+    }
+
+    pub fn dataset(name: &'a str) -> Self {
+        Self { is_dataset: true, ..Self::model(name) }
     }
 
     pub fn folder(&self) -> PathBuf {
@@ -53,15 +65,40 @@ impl<'a> Repository<'a> {
     }
 
     fn folder_name(&self) -> String {
-        format!("models--{}", self.model.replace('/', "--"))
+        format!(
+            "{}--{}",
+            if self.is_dataset { "datasets" } else { "models" },
+            self.name.replace('/', "--")
+        )
+    }
+
+    /// `revision` if it is a commit, and otherwise what the cache has for it.
+    pub fn known_commit(&self, revision: &str) -> Option<String> {
+        if revision.len() == 40 && is_hexadecimal(revision) {
+            return Some(revision.into());
+        }
+        let known = fs::read_to_string(self.folder().join("refs").join(revision)).ok()?;
+        is_hexadecimal(known.trim()).then(|| known.trim().into())
+    }
+
+    pub fn remember(&self, revision: &str, commit: &str) -> Result<()> {
+        let reference = self.folder().join("refs").join(revision);
+        Ok(write_atomically(&reference, |file| file.write_all(commit.as_bytes()))?)
     }
 
     /// The commit that a branch or a tag stands for.
     pub fn commit_of(&self, revision: &str, file: &str) -> Result<String> {
         let response = self.with_retries(|| 0, || self.request("HEAD", revision, file, 0))?;
         let commit = response.header("x-repo-commit").unwrap_or_default();
-        ensure!(super::is_hexadecimal(commit), "the hub named no revision; check HF_ENDPOINT");
+        ensure!(is_hexadecimal(commit), "the hub named no revision; check HF_ENDPOINT");
         Ok(commit.into())
+    }
+
+    /// The hub's JSON about a dataset at a revision, which has its commit and its files.
+    pub fn describe(&self, revision: &str) -> Result<String> {
+        let mut url = self.url(&["api/datasets", self.name, "revision"], revision, "")?;
+        url.set_query(Some("blobs=true"));
+        self.with_retries(|| 0, || Ok(self.send("GET", &url, 0)?.into_string().map_err(Broken)?))
     }
 
     pub fn fetch_if_present(&self, commit: &str, file: &str) -> Result<()> {
@@ -116,7 +153,7 @@ impl<'a> Repository<'a> {
         } else {
             out.set_len(0)?;
         }
-        note!("downloading {file} of {}", self.model);
+        note!("downloading {file} of {}", self.name);
         let size = response.header("content-length").and_then(|size| size.parse::<usize>().ok());
         let progress = Progress::new(file, size.unwrap_or(0).div_ceil(MEGABYTE), "MB");
         let (mut body, mut part) = (response.into_reader(), Vec::new());
@@ -131,13 +168,26 @@ impl<'a> Repository<'a> {
         }
     }
 
-    /// Follows redirects itself, since each host has its own proxy, and only the hub gets the token.
     fn request(&self, method: &str, revision: &str, file: &str, from: u64) -> Result<Response> {
+        let kind = if self.is_dataset { "datasets" } else { "" };
+        self.send(method, &self.url(&[kind, self.name, "resolve"], revision, file)?, from)
+    }
+
+    /// A `/` in the revision is escaped, and elsewhere separates folders.
+    fn url(&self, before: &[&str], revision: &str, file: &str) -> Result<Url> {
+        let mut url = Url::parse(&self.environment.endpoint).context("HF_ENDPOINT is no URL")?;
+        let parts =
+            before.iter().flat_map(|path| path.split('/')).chain([revision]).chain(file.split('/'));
+        (url.path_segments_mut().ok().context("HF_ENDPOINT is no URL")?)
+            .pop_if_empty()
+            .extend(parts.filter(|part| !part.is_empty()));
+        Ok(url)
+    }
+
+    /// Follows redirects itself, since each host has its own proxy, and only the hub gets the token.
+    fn send(&self, method: &str, first: &Url, from: u64) -> Result<Response> {
         self.check_is_online()?;
-        let Environment { endpoint, token, timeouts, .. } = &self.environment;
-        let (endpoint, revision) = (endpoint.trim_end_matches('/'), revision.replace('/', "%2F"));
-        let first = Url::parse(&format!("{endpoint}/{}/resolve/{revision}/{file}", self.model));
-        let first = first.context("HF_ENDPOINT is no URL")?;
+        let Environment { token, timeouts, .. } = &self.environment;
         let (mut url, timeout) = (first.clone(), timeouts[usize::from(method == "GET")]);
         for _ in 0..MAX_REDIRECTS {
             let mut agent = ureq::builder().redirects(0).timeout_read(timeout);

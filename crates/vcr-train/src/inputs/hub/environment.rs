@@ -7,6 +7,8 @@ use url::Url;
 
 pub struct Environment {
     pub cache: PathBuf,
+    /// Where programs keep what they make of downloads.
+    pub assets: PathBuf,
     pub endpoint: String,
     pub token: Option<String>,
     pub is_offline: bool,
@@ -28,6 +30,8 @@ impl Environment {
             |name| variable(&[name]).and_then(|text| text.parse().ok()).filter(|&n| n > 0);
         Self {
             cache: folder(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]).unwrap_or(home.join("hub")),
+            assets: folder(&["HF_ASSETS_CACHE", "HUGGINGFACE_ASSETS_CACHE"])
+                .unwrap_or(home.join("assets")),
             endpoint: variable(&["HF_ENDPOINT"]).unwrap_or("https://huggingface.co".into()),
             token: token
                 .filter(|token| !token.is_empty() && !is_true(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"])),

@@ -3,16 +3,15 @@
 //! The cache and the variables are the Python client's. `hf-hub` 0.4 fails on mirrors, and 1.0
 //! brings an async runtime.
 
+pub mod dataset;
 mod download;
 mod environment;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use vcr_data::files::write_atomically;
 
 use download::Repository;
-use environment::Environment;
 
 /// The files of a model that something reads.
 #[derive(Clone, Copy)]
@@ -76,15 +75,11 @@ pub fn locate(name: &str, commit: Option<&str>, files: Files) -> Result<(PathBuf
     }
     let (model, revision) = name.split_once('@').unwrap_or((name, "main"));
     let revision = commit.unwrap_or(revision);
-    let is_word = |part: &str| {
-        part.starts_with(char::is_alphanumeric)
-            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
     ensure!(
         model.split('/').count() <= 2 && model.split('/').chain(revision.split('/')).all(is_word),
         "`{name}` is neither a folder nor a Hugging Face name"
     );
-    let repository = Repository::new(model, Environment::read());
+    let repository = Repository::model(model);
     let failure = |file: &str| {
         format!(
             "cannot get {file} of `{model}@{revision}`; check the name, or name a folder that holds the model"
@@ -92,12 +87,8 @@ pub fn locate(name: &str, commit: Option<&str>, files: Files) -> Result<(PathBuf
     };
 
     // As long as the cache knows a revision, the hub is not asked again.
-    let reference = repository.folder().join("refs").join(revision);
-    let is_commit = commit.is_some() || (revision.len() == 40 && is_hexadecimal(revision));
-    let known =
-        if is_commit { Some(revision.into()) } else { std::fs::read_to_string(&reference).ok() };
-    let known =
-        known.map(|commit| commit.trim().to_owned()).filter(|commit| is_hexadecimal(commit));
+    let known = commit.filter(|commit| is_hexadecimal(commit)).map(String::from);
+    let known = known.or_else(|| repository.known_commit(revision));
     let commit = match &known {
         Some(commit) => commit.clone(),
         None => {
@@ -113,9 +104,21 @@ pub fn locate(name: &str, commit: Option<&str>, files: Files) -> Result<(PathBuf
     }
     files.gather(&folder, |file| repository.fetch(&commit, file).with_context(|| failure(file)))?;
     if known.is_none() {
-        write_atomically(&reference, |file| file.write_all(commit.as_bytes()))?;
+        repository.remember(revision, &commit)?;
     }
     Ok((folder, Some(commit)))
+}
+
+/// `path` as a name on the hub, if it reads `owner/name` and there is no folder `owner`.
+pub fn name_in(path: &Path) -> Option<&str> {
+    let (owner, _) = path.to_str()?.split_once('/')?;
+    path.to_str().filter(|_| owner.starts_with(char::is_alphanumeric) && !Path::new(owner).exists())
+}
+
+/// Whether it can be a part of a name on the hub, and so cannot leave the cache's folder.
+fn is_word(part: &str) -> bool {
+    part.starts_with(char::is_alphanumeric)
+        && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
 }
 
 fn is_hexadecimal(text: &str) -> bool {
