@@ -8,6 +8,7 @@ use serde_json::{Map, Value};
 use super::rows::Format;
 use crate::dataset::record::parse_line;
 use crate::dataset::split::lines::Lines;
+use crate::files::table::Table;
 use crate::{Error, Result, SPLITS};
 
 /// The words that the hub takes for each of [`SPLITS`], in the name of a file or a folder.
@@ -25,27 +26,27 @@ const OTHER_FILES: [&str; 5] =
 const VCR_FOLDER: &str = "image_examples/";
 const MAX_DEPTH: usize = 3;
 
-/// Whether `folder` has splits in our own formats, which need no unpacking.
+/// Whether `folder` has splits in our own formats, which need no unpacking. A file that cannot be read
+/// counts as such, and reading it then says why.
 pub fn is_dataset_folder(folder: &Path) -> bool {
     let files =
         ["jsonl", "csv"].map(|ending| SPLITS.map(|split| folder.join(format!("{split}.{ending}"))));
-    let is_published = |path: &Path| {
-        let line = Lines::open(path).ok()?.next()?.ok()?;
-        let keys: Map<String, Value> = parse_line(line.json(path).ok()?, path, 0).ok()?;
-        let has_letter = keys
-            .get("answer")
-            .and_then(Value::as_str)
-            .is_some_and(|label| label.parse::<f64>().is_err());
-        Some(
-            has_letter
-                || !["answers", "answer_choices", "img_fn"]
-                    .iter()
-                    .any(|&key| keys.contains_key(key))
-                    && keys.contains_key("choices"),
-        )
-    };
     let first = files.as_flattened().iter().find(|path| path.exists());
-    first.is_some_and(|path| is_published(path) != Some(true))
+    first.is_some_and(|path| has_our_keys(path).unwrap_or(true))
+}
+
+fn has_our_keys(path: &Path) -> Option<bool> {
+    if Format::of(path) == Some(Format::Table) {
+        crate::files::open(path).ok()?;
+        let header = Table::open(path, ["question", "image"]).ok()?.header(&["question"]).ok()?;
+        return Some(["answers", "answer_0", "answer_1"].iter().any(|name| header.has(name)));
+    }
+    let line = Lines::open(path).ok()?.next()?.ok()?;
+    let keys: Map<String, Value> = parse_line(line.json(path).ok()?, path, 0).ok()?;
+    let label = keys.get("answer").and_then(Value::as_str);
+    let has_text_as_label = label.is_some_and(|label| label.parse::<f64>().is_err());
+    let ours = ["answers", "annot_id", "answer_choices", "img_fn"];
+    Some(ours.iter().any(|&key| keys.contains_key(key)) && !has_text_as_label)
 }
 
 /// The files under `folder` that could hold questions, with `/` between folders.

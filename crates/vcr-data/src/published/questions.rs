@@ -69,7 +69,7 @@ impl<'a> Questions<'a> {
             Err(message) => Err(("image".into(), message)),
         };
         if let (Ok(id), Ok((name, false))) = (&id, &image) {
-            self.images.insert(id.clone(), name.clone());
+            self.images.insert(whole(id).into(), name.clone());
         }
         let draft = || {
             let ((image, is_borrowed), (mut fields, labels)) = (image?, fields(&row, columns)?);
@@ -116,8 +116,7 @@ impl<'a> Questions<'a> {
         let line = |Draft { mut json, labels, image, is_borrowed }| {
             let mut name = &image;
             if is_borrowed {
-                // pandas writes 3 as 3.0.
-                let lent = self.images.get(image.trim_end_matches(".0"));
+                let lent = self.images.get(whole(&image));
                 name = lent.ok_or(("image".into(), format!("{image:?} is neither an image, nor a path, nor the id of a row that has one")))?;
             }
             json.pop();
@@ -136,6 +135,11 @@ impl<'a> Questions<'a> {
             .map(|(source, draft)| Line { source, json: draft.and_then(line) })
             .collect())
     }
+}
+
+/// pandas writes 3 as 3.0.
+fn whole(id: &str) -> &str {
+    id.strip_suffix(".0").unwrap_or(id)
 }
 
 /// The text in the first column of `key`.

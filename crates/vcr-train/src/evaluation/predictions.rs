@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use burn::prelude::Backend;
 use rayon::prelude::*;
 use serde::Deserialize;
@@ -129,7 +129,10 @@ pub fn judge(path: &Path, split: &Split) -> Result<Evaluation> {
             if text.is_empty() {
                 return Ok(());
             }
-            let Line { id, answer, explanation } = serde_json::from_str(text)?;
+            let Line { id, answer, explanation } = serde_json::from_str(text).map_err(|error| {
+                let cause = error.to_string().replace(" at line 1 column ", " at column ");
+                anyhow!("{cause}; write one JSON object per line, with `id`, the `answer` as text, and any `explanation`")
+            })?;
             let id = id.as_str().map_or(id.to_string(), String::from);
             let place: usize = *places.get(&*id).with_context(|| {
                 format!("{id:?} is not in {}; is this the right split?", split.path().display())
@@ -147,7 +150,7 @@ pub fn judge(path: &Path, split: &Split) -> Result<Evaluation> {
         read().with_context(|| format!("{name}, line {number}"))?;
     }
     if let Some(first) = verdicts.iter().position(Option::is_none) {
-        anyhow::bail!("{name} has no line for the question {:?}", records[first].annot_id);
+        bail!("{name} has no line for the question {:?}", records[first].annot_id);
     }
     // Leaving a hard question's explanation out must not raise the scores.
     if written.iter().any(Option::is_some) {

@@ -272,7 +272,7 @@ impl Report {
         if self.split.left_out() > 0 {
             text += &format!(" Invalid questions, which are left out: {}.", self.split.left_out());
         }
-        if self.split.has_made_rationales() {
+        if self.split.has_made_rationales() && self.comparisons[0].accuracies() > 1 {
             text += " The wrong rationales are other images' explanations, so QA→R compares with no published score.";
         }
         let rows = || self.comparisons.iter().flat_map(|table| &table.rows);

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use vcr_data::{BoxOrigin, DefaultBoxes, Split, Vocabulary};
 
-use super::{Inputs, Run};
+use super::{CONFIG, Inputs, Run};
 use crate::Settings;
 use crate::settings::ObjectSettings;
 
@@ -38,6 +38,21 @@ pub fn inputs(mut inputs: Inputs, settings: &Settings) -> Inputs {
 pub fn preset_of_version_2(mut preset: Settings) -> Settings {
     (preset.train.use_explanations, preset.train.writing_weight) = (false, 0.0);
     preset
+}
+
+/// The `given` settings for resuming the run in `folder`. Where their preset has changed since version
+/// 2, and the run has the old value, it keeps that. So the command that began it still resumes it.
+pub fn settings_to_resume(mut given: Settings, folder: &Path) -> Result<Settings> {
+    let (Ok(stored), Ok(today)) =
+        (Settings::read(&folder.join(CONFIG)), Settings::preset(&given.preset))
+    else {
+        return Ok(given);
+    };
+    let of_preset = preset_of_version_2(today.clone()).differences(&today)?;
+    for change in stored.differences(&given)?.into_iter().filter(|own| of_preset.contains(own)) {
+        given = given.with_value(&change.0, change.1)?;
+    }
+    Ok(given)
 }
 
 /// The JSON in a checkpoint's header. Version 1 names the best weights' epoch, and not their step.

@@ -29,7 +29,7 @@ pub(crate) use inputs::Inputs;
 pub(crate) use lock::RunLock;
 pub(crate) use loss_scale::LossScale;
 pub(crate) use metrics::{Metrics, Terms};
-pub(crate) use migrate::preset_of_version_2;
+pub(crate) use migrate::{preset_of_version_2, settings_to_resume};
 pub(crate) use networks::Networks;
 pub use source::Source;
 pub(crate) use state::{Hyperparameters, Saved, State, StepOutcome};

@@ -111,8 +111,9 @@ where
             memory::try_largest_micro_batch(&mut self.trainer, train, settings)?;
         }
         let _deferral = Deferral::begin();
-        let (choices, mut diagnosis) =
-            (train.examples.split().records()[0].choice_counts(), Diagnosis::default());
+        let (records, mut diagnosis) = (train.examples.split().records(), Diagnosis::default());
+        let with_rationales = records.iter().find(|record| !record.rationale_choices.is_empty());
+        let choices = with_rationales.unwrap_or(&records[0]).choice_counts();
         self.clocked = Instant::now();
         while !self.state.is_finished(settings) {
             signals::check()?;

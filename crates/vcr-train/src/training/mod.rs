@@ -32,7 +32,7 @@ use crate::backend::faults::{self, checked};
 use crate::inputs::{
     Artifacts, DataLoader, Dataset, Encoders, Features, data_digest, text_encoding,
 };
-use crate::run::{Inputs, Networks, RunLock, State};
+use crate::run::{Inputs, Networks, RunLock, State, settings_to_resume};
 use crate::{Run, Settings};
 use data::TrainingData;
 use epochs::Epochs;
@@ -150,7 +150,7 @@ impl<B: AutodiffBackend> Training<B> {
         for device in &devices {
             crate::backend::check_device::<B>(settings.train.precision, device)?;
         }
-        let settings = settings.with_absolute_paths()?;
+        let settings = settings_to_resume(settings.with_absolute_paths()?, &out)?;
         note!("preset: {}", settings.preset);
         let (lock, earlier) = RunLock::existing(&out, &settings, resume)?;
         if let Some(earlier) = &earlier {

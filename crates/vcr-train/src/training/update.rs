@@ -202,6 +202,7 @@ impl<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>> Trainer<B, M> {
             // Means over the questions that have the task, and so NaN if none has.
             terms.rationale_loss /= share_with_rationales;
             terms.qa_r /= share_with_rationales;
+            terms.align_loss /= share_with_rationales.max(f64::MIN_POSITIVE);
             Ok((gradients, StepOutcome { gradient_norm, terms, loss_scale }))
         })
     }

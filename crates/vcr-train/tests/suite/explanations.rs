@@ -150,7 +150,9 @@ fn a_run_that_ignored_them_goes_on_so_and_a_changed_one_is_noticed() {
         "old/config.toml",
         sandbox.read("old/config.toml").replace("use_explanations = false\n", ""),
     );
-    assert!(sandbox.train("old", "--resume --epochs 2").get("qa_r").is_none());
+    for options in ["--epochs 2", "--epochs 3 --preset scenes-vanilla"] {
+        assert!(sandbox.train("old", &format!("--resume {options}")).get("qa_r").is_none());
+    }
     assert!(sandbox.json("eval old").get("qa_r").is_none());
 
     sandbox.train("new", "--preset scenes-vanilla --epochs 1");
