@@ -59,8 +59,11 @@ impl Results {
         let mut predictions = Vec::new();
         for line in fs::read_to_string(folder.join("verdicts.jsonl"))?.lines() {
             let verdict: Value = serde_json::from_str(line)?;
-            predictions
-                .extend(["answers", "rationales"].iter().flat_map(|task| numbers(&verdict[task])));
+            for task in ["answers", "rationales"] {
+                predictions.extend(
+                    ["maps", "probabilities"].iter().flat_map(|key| numbers(&verdict[task][key])),
+                );
+            }
         }
         if let Ok(scores) = fs::read(folder.join("hidden.json")) {
             predictions.extend(numbers(&serde_json::from_slice::<Value>(&scores)?["faithfulness"]));
