@@ -33,8 +33,8 @@ mod training;
 #[doc(hidden)]
 pub use cli::Allocator;
 pub use cli::{main, print_events};
-use evaluation::{AccuracyDrops, Faithfulness, PairedDrop, Reliance};
 pub use evaluation::{Evaluation, Question, Reply, ScoredQuestion, Trained, Verdict};
+use evaluation::{PairedDrop, Reliance};
 use inputs::detection::ObjectDetector;
 #[doc(hidden)]
 pub use inputs::prepare;
@@ -45,7 +45,7 @@ pub use process::{
 };
 use report::Report;
 pub use run::{Run, Source};
-pub use scores::{ExplanationScores, Scores};
+pub use scores::{Baseline, ExplanationScores, Scores};
 pub use settings::Settings;
 pub use training::Training;
 #[doc(hidden)]

@@ -49,9 +49,33 @@ pub struct Scores {
     /// Their mean weight on the whole image.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub whole_image: Option<f64>,
+    /// `chance` and `majority` on the same questions. A group of questions has none.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub baselines: BTreeMap<String, Baseline>,
     /// Of the explanations that the model has written, if it was asked to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub explanations: Option<ExplanationScores>,
+}
+
+/// The accuracies of a rule that needs no model.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Baseline {
+    /// Q→A.
+    pub q_a: f64,
+    /// QA→R; NaN if there are no rationales.
+    #[serde(default = "absent", skip_serializing_if = "is_absent")]
+    pub qa_r: f64,
+    /// Q→AR; NaN if there are no rationales.
+    #[serde(default = "absent", skip_serializing_if = "is_absent")]
+    pub q_ar: f64,
+}
+
+impl Baseline {
+    /// Those of the [`ACCURACIES`] that the data has.
+    pub(crate) fn shares(&self) -> impl Iterator<Item = f64> {
+        [self.q_a, self.qa_r, self.q_ar].into_iter().filter_map(present)
+    }
 }
 
 /// How near written explanations come to people's, over the questions whose answer is right.

@@ -1,5 +1,6 @@
 //! `compare`: the difference between two runs, sets of seeds or leaderboard files.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -17,7 +18,7 @@ use crate::run::CONFIG;
 use crate::scores::{ACCURACIES, mean, present};
 use crate::settings::preset_names;
 use crate::statistics::{Clusters, Difference, Outcomes};
-use crate::{Evaluation, Run};
+use crate::{Baseline, Evaluation, Run};
 
 #[derive(Args)]
 pub struct Compare {
@@ -38,6 +39,7 @@ struct Side {
     hits: [Outcomes; 3],
     has_rationales: bool,
     ties: usize,
+    baselines: BTreeMap<String, Baseline>,
 }
 
 impl Side {
@@ -51,6 +53,7 @@ impl Side {
         Self {
             has_rationales: evaluation.has_rationales(),
             ties: self.ties + evaluation.scores.ties,
+            baselines: evaluation.scores.baselines.clone(),
             ..self
         }
     }
@@ -82,8 +85,7 @@ impl Job for Compare {
                 return Ok(Side::default().with(0, &judge_file(path, &split)?));
             }
             subjects.iter().try_fold(Side::default(), |side, subject| {
-                let evaluation =
-                    subject.judge_on::<B::InnerBackend>(&source, &split, |_| None, device)?;
+                let evaluation = subject.judge_on::<B::InnerBackend>(&source, &split, device)?;
                 anyhow::Ok(side.with(subject.settings().train.seed, &evaluation))
             })
         });
@@ -91,6 +93,7 @@ impl Job for Compare {
 
         let (mut rows, mut json, mut last) = (Vec::new(), json!({}), None);
         let tasks = if a.has_rationales && b.has_rationales { 3 } else { 1 };
+        let baselines = a.baselines;
         let (ties, [a, b]) = ([a.ties, b.ties], [a.hits, b.hits]);
         for (task, (key, heading)) in ACCURACIES.into_iter().enumerate().take(tasks) {
             let [of_a, of_b] = [&a, &b].map(|side| {
@@ -111,6 +114,15 @@ impl Job for Compare {
             json[key] = json!({"a": of_a, "b": of_b, "difference": difference.mean, "interval": difference.interval, "p": difference.p});
             last = Some((heading, difference));
         }
+        for (name, baseline) in &baselines {
+            let shares = Vec::from_iter(
+                baseline.shares().take(tasks).map(|share| format!("{:.1}", 100.0 * share)),
+            );
+            let mut row = vec![name.clone(), shares.join(" / ") + " %"];
+            row.resize(rows[0].len(), String::new());
+            rows.push(row);
+        }
+        json["baselines"] = json!(baselines);
         let (heading, difference) = last.expect("there is a task");
         let (questions, seeds) = (split.records().len(), [a[0].len(), b[0].len()]);
         let scope = format!(

@@ -32,8 +32,12 @@ impl Job for Demo {
         note!("{}", super::write_scenes(scenes, &data)?.text);
 
         let runs = train_both::<B>(&out, device)?;
-        let report =
-            Report::of_runs::<B::InnerBackend>(&runs, &runs[0].source("test"), false, device)?;
+        let report = Report::of_runs::<B::InnerBackend>(
+            &runs,
+            &runs[0].source("test"),
+            Default::default(),
+            device,
+        )?;
         let page = out.join("report.html");
         report.write_page(&page)?;
 

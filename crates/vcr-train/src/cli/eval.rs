@@ -9,7 +9,9 @@ use vcr_data::{DefaultBoxes, Split};
 use super::arguments::{DataOptions, Explain};
 use super::output::{Output, check_free, check_name};
 use crate::backend::Job;
+use crate::evaluation::reasoning::Reasoning;
 use crate::evaluation::{Subject, groups, predictions};
+use crate::statistics::Clusters;
 use crate::{Evaluation, Images};
 
 #[derive(clap::Args)]
@@ -25,7 +27,7 @@ pub struct Eval {
     /// Also score by question type, or by a field of the records
     #[arg(long, value_name = "type|FIELD")]
     by: Option<String>,
-    /// Also hide the most attended object, then a random one, and report the drops in accuracy
+    /// Also hide each object in turn, and measure faithfulness, consistency, and whether the rationale follows the answer
     #[arg(long)]
     faithfulness: bool,
     /// Also score on other pictures, and report the drops in accuracy with their intervals
@@ -65,7 +67,7 @@ impl Job for Eval {
         };
         let groups = self.by.as_deref().map(group).transpose()?;
 
-        let (mut members, mut examples, mut faithfulness, mut reliance) =
+        let (mut members, mut examples, mut reasoning, mut reliance) =
             (Vec::new(), None, None, None);
         for subject in &subjects {
             let (trained, source) = (
@@ -75,7 +77,9 @@ impl Job for Eval {
             let loader = trained.labelled(&source)?;
             let evaluation = trained.evaluate_and_explain(&loader, explain)?;
             if self.faithfulness {
-                faithfulness = Some(trained.faithfulness(&loader, &evaluation)?);
+                let questions = trained.reasoning(&source, &loader, &evaluation)?;
+                reasoning =
+                    Some(Reasoning::new(&questions, &Clusters::by_image(loader.examples.split())));
             }
             if let Some(images) = self.images {
                 reliance = Some(trained.judge_reliance(&source, images, &evaluation, explain)?);
@@ -110,8 +114,8 @@ impl Job for Eval {
             output = output
                 .with_groups(&field, &evaluation.by(|question| groups[&question.annot_id].clone()));
         }
-        if let Some(drops) = &faithfulness {
-            output = output.with_faithfulness(drops);
+        if let Some(reasoning) = &reasoning {
+            output = output.with_reasoning(reasoning);
         }
         if let Some(reliance) = &reliance {
             output = output.with_reliance(reliance);

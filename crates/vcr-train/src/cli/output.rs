@@ -6,11 +6,9 @@ use anyhow::{Result, ensure};
 use comfy_table::{CellAlignment, Table};
 use serde_json::{Value, json};
 
+use crate::evaluation::reasoning::{Estimate, Faithfulness, MeanDrops, Reasoning};
 use crate::scores::{ACCURACIES, present};
-use crate::{
-    AccuracyDrops, CheckReport, ExplanationScores, Faithfulness, Images, PairedDrop, Reliance,
-    Scores,
-};
+use crate::{CheckReport, ExplanationScores, Images, PairedDrop, Reliance, Scores};
 
 pub struct Output {
     pub text: String,
@@ -42,25 +40,53 @@ impl Output {
         self
     }
 
-    pub fn with_faithfulness(mut self, faithfulness: &Faithfulness) -> Self {
-        let row = |name: &str, AccuracyDrops { q_a, qa_r, q_ar }: &AccuracyDrops| {
-            [name.into()]
+    pub fn with_reasoning(mut self, reasoning: &Reasoning) -> Self {
+        if let Some(Faithfulness { most_attended, random, .. }) = &reasoning.faithfulness {
+            let row = |name: &str, MeanDrops { q_a, qa_r, q_ar, answer, rationale }: &MeanDrops| {
+                let accuracies =
+                    [*q_a, *qa_r, *q_ar].map(|drop| Some(format!("{:.1}", 100.0 * present(drop)?)));
+                let cells = [Some(name.into()), answer.map(estimate), rationale.map(estimate)];
+                [&cells[..], &accuracies].concat()
+            };
+            let rows =
+                [row("the most attended object", most_attended), row("a random object", random)];
+            let header = [
+                "points lost without",
+                "answer's probability",
+                "rationale's",
+                "Q→A",
+                "QA→R",
+                "Q→AR",
+            ];
+            let header = header
                 .into_iter()
-                .chain(
-                    [*q_a, *qa_r, *q_ar]
-                        .into_iter()
-                        .filter_map(present)
-                        .map(|drop| format!("{:.1}", 100.0 * drop)),
-                )
-                .collect()
-        };
-        let rows: [Vec<_>; 2] = [
-            row("the most attended object", &faithfulness.most_attended),
-            row("a random object", &faithfulness.random),
+                .zip(&rows[0])
+                .filter(|own| own.1.is_some())
+                .map(|own| own.0)
+                .collect();
+            self.text += &format!(
+                "\n\n{}",
+                table(header, rows.map(|row| row.into_iter().flatten().collect()))
+            );
+        }
+        let measures = [
+            ("faithfulness", reasoning.faithfulness.as_ref().and_then(|own| own.gap)),
+            ("consistency", reasoning.consistency),
+            ("the rationale follows the answer", reasoning.follows),
         ];
-        let header = ["points lost without", "Q→A", "QA→R", "Q→AR"][..rows[0].len()].to_vec();
-        self.text += &format!("\n\n{}", table(header, rows));
-        self.json["faithfulness"] = json!(faithfulness);
+        let row = |(name, own): (&str, Option<Estimate>)| {
+            Some(vec![name.into(), estimate(own?), own?.questions.to_string()])
+        };
+        self.text += &format!(
+            "\n\n{}",
+            table(
+                vec!["", "× 100 [95 % interval]", "questions"],
+                measures.into_iter().filter_map(row)
+            )
+        );
+        for (key, value) in json!(reasoning).as_object().into_iter().flatten() {
+            self.json[key] = value.clone();
+        }
         self
     }
 
@@ -178,10 +204,25 @@ fn accuracy(scores: &Scores, task: usize) -> Option<String> {
 /// Times 100, as papers give it, and with its interval.
 fn explanation_score(scores: &Scores, metric: usize) -> Option<String> {
     let scores = scores.explanations.as_ref()?;
-    let interval = scores.intervals.get(ExplanationScores::NAMES[metric].0);
+    let interval = scores.intervals.get(ExplanationScores::NAMES[metric].0).copied();
+    Some(estimate(Estimate {
+        mean: scores.values()[metric],
+        interval,
+        questions: scores.questions,
+    }))
+}
+
+/// Times 100.
+fn estimate(Estimate { mean, interval, .. }: Estimate) -> String {
     let interval =
         interval.map(|[low, high]| format!(" [{:.1}, {:.1}]", 100.0 * low, 100.0 * high));
-    Some(format!("{:.1}{}", 100.0 * scores.values()[metric], interval.unwrap_or_default()))
+    format!("{:.1}{}", 100.0 * mean, interval.unwrap_or_default())
+}
+
+/// Each accuracy in turn.
+fn baseline(scores: &Scores, name: &str) -> Option<String> {
+    let shares = scores.baselines.get(name)?.shares().map(|share| format!("{:.1}", 100.0 * share));
+    Some(Vec::from_iter(shares).join(" / ") + " %")
 }
 
 fn percent(share: f64) -> String {
@@ -191,11 +232,13 @@ fn percent(share: f64) -> String {
 /// One column per entry, and one row per score that they have.
 pub fn score_table(columns: &[(&str, &Scores)]) -> String {
     type Cell = fn(&Scores) -> Option<String>;
-    let rows: [(&str, Cell); 16] = [
+    let rows: [(&str, Cell); 18] = [
         ("questions", |s| Some(s.questions.to_string())),
         ("Q→A [95 % interval]", |s| accuracy(s, 0)),
         ("QA→R", |s| accuracy(s, 1)),
         ("Q→AR", |s| accuracy(s, 2)),
+        ("chance", |s| baseline(s, "chance")),
+        ("majority", |s| baseline(s, "majority")),
         ("ties", |s| Some(s.ties.to_string())),
         ("agreement", |s| s.agreement.map(percent)),
         ("agreement with wrong choices", |s| s.agreement_wrong.map(percent)),

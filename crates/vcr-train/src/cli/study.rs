@@ -10,6 +10,7 @@ use serde_json::json;
 use super::arguments::DataOptions;
 use super::output::{Output, check_free, check_name};
 use crate::backend::Job;
+use crate::report::Extras;
 use crate::study::Study;
 use crate::{Report, Run};
 
@@ -26,9 +27,8 @@ pub struct WriteReport {
     /// A question whose picture the page must hold; can be repeated
     #[arg(long, value_name = "ID")]
     picture: Vec<String>,
-    /// Have every language model write a reason for its answers [default: those that have learnt to]
-    #[arg(long)]
-    explain: bool,
+    #[command(flatten)]
+    extras: Extras,
     /// The page to write
     #[arg(long, value_name = "FILE.html")]
     out: PathBuf,
@@ -78,7 +78,7 @@ impl Job for WriteReport {
         check_free(&crate::report::charts_folder(&self.out), self.overwrite)?;
         let runs = self.runs.iter().map(Run::find).collect::<Result<Vec<_>>>()?;
         let source = self.inputs.source(Some(&runs[0]), &self.split)?;
-        let report = Report::of_runs::<B::InnerBackend>(&runs, &source, self.explain, device)?
+        let report = Report::of_runs::<B::InnerBackend>(&runs, &source, self.extras, device)?
             .with_pictures(&self.picture)?;
         report.write_page(&self.out)?;
         let page = self.out.display().to_string();

@@ -26,8 +26,12 @@ impl Evaluation {
             question.rationales =
                 mean_verdict(all().map(|question| &question.rationales).collect());
         }
-        let shown = first.shown.clone();
-        Ok(Self { scores: Scores::new(questions.iter().zip(&shown)), questions, shown })
+        let (shown, baselines) = (first.shown.clone(), first.scores.baselines.clone());
+        Ok(Self {
+            scores: Scores { baselines, ..Scores::new(questions.iter().zip(&shown)) },
+            questions,
+            shown,
+        })
     }
 }
 

@@ -25,20 +25,12 @@ pub struct Inference<'a, B: Backend, M> {
 
 impl<B: Backend, M: Backbone<B>> Inference<'_, B, M> {
     pub fn evaluate(&self) -> Result<Evaluation> {
-        self.evaluate_changed("evaluating", |input, _, _| Ok(input))
-    }
-
-    /// `change` gets each task's input with its questions, before the network does.
-    pub fn evaluate_changed(
-        &self,
-        doing: &str,
-        change: impl Fn(TaskInput<B>, &[usize], Task) -> Result<TaskInput<B>>,
-    ) -> Result<Evaluation> {
-        let verdicts =
-            self.judge_batches(doing, &self.loader.planner.inference_batches(), change)?;
+        let groups = self.loader.planner.inference_batches();
+        let verdicts = self.judge_batches("evaluating", &groups, |input, _, _| Ok(input))?;
         Evaluation::of_some(self.loader.examples.split(), &self.loader.planner.questions, verdicts)
     }
 
+    /// `change` gets each task's input with its questions, before the network does.
     pub fn judge_batches(
         &self,
         doing: &str,

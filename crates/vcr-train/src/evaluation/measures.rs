@@ -52,6 +52,7 @@ impl Scores {
             evidence: mean(attention.iter().filter_map(Attention::finds_evidence).map(f64::from)),
             entropy: mean(attention.iter().flat_map(Attention::correct).map(entropy)),
             whole_image: mean(attention.iter().flat_map(Attention::correct).map(|map| map[0])),
+            baselines: BTreeMap::new(),
             explanations: None,
         }
     }
@@ -140,7 +141,7 @@ mod tests {
     use vcr_data::Split;
 
     use super::*;
-    use crate::{Evaluation, Verdict};
+    use crate::{Baseline, Evaluation, Verdict};
 
     #[test]
     fn attention_scores_follow_their_definitions() {
@@ -176,6 +177,11 @@ mod tests {
             evidence: Some(1.0),
             entropy: Some(std::f64::consts::LN_2 / 2.0),
             whole_image: Some(0.25),
+            baselines: [
+                ("chance".into(), Baseline { q_a: 0.25, qa_r: 0.25, q_ar: 0.0625 }),
+                ("majority".into(), Baseline { q_a: 1.0, qa_r: 1.0, q_ar: 1.0 }),
+            ]
+            .into(),
             explanations: None,
         };
         assert_eq!(

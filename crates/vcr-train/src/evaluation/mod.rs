@@ -1,14 +1,16 @@
 //! What a trained model makes of questions, and how that is scored.
 
 mod ask;
+mod baselines;
 mod ensemble;
 mod explanations;
-mod faithfulness;
 mod groups;
 mod heads;
+mod hiding;
 pub mod inference;
 mod measures;
 pub mod predictions;
+pub mod reasoning;
 mod reliance;
 mod results;
 mod splits;
@@ -19,7 +21,6 @@ mod verdict;
 pub use ask::{Question, Reply};
 pub(crate) use ensemble::mean_predictions;
 pub(crate) use explanations::MOST_TOKENS;
-pub use faithfulness::{AccuracyDrops, Faithfulness, faithfulness};
 pub(crate) use groups::{groups, question_types};
 pub use heads::HeadScore;
 pub use reliance::{PairedDrop, Reliance};

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use vcr_data::files::write_atomically;
 use vcr_data::{Record, Sentence, Split, leaderboard};
 
+use super::baselines::baselines;
 use super::measures::Shown;
 use crate::statistics::Clusters;
 use crate::{ScoredQuestion, Scores, Verdict};
@@ -44,7 +45,17 @@ impl Evaluation {
         let shown =
             |question| Shown { file: files.of(question), objects: split.image_of(question) };
         let shown: Vec<_> = places.iter().copied().map(shown).collect();
-        Ok(Self { scores: Scores::new(questions.iter().zip(&shown)), questions, shown })
+        let asked =
+            Vec::from_iter(places.iter().map(|&place| (&split.records()[place], labels[place])));
+        let baselines = baselines(
+            &asked,
+            &Vec::from_iter(questions.iter().map(ScoredQuestion::has_rationales)),
+        );
+        Ok(Self {
+            scores: Scores { baselines, ..Scores::new(questions.iter().zip(&shown)) },
+            questions,
+            shown,
+        })
     }
 
     /// Gives each of the split's questions what was `written` for it, and scores that.

@@ -9,8 +9,9 @@ use vcr_models::Backbone;
 
 use super::MOST_TOKENS;
 use super::inference::Inference;
+use super::reasoning::QuestionReasoning;
 use crate::inputs::{CheckedSplit, DataLoader, Features, Skip};
-use crate::{Evaluation, Faithfulness, Images, Reliance, Scores, Source, Trained};
+use crate::{Evaluation, Images, Reliance, Scores, Source, Trained};
 
 impl<B: Backend, M: Backbone<B>> Trained<B, M> {
     /// Scores a labelled split.
@@ -51,22 +52,32 @@ impl<B: Backend, M: Backbone<B>> Trained<B, M> {
             .then_some(MOST_TOKENS)
     }
 
-    /// The evaluation with its faithfulness.
+    /// The measures of reasoning on a labelled split.
     #[doc(hidden)]
-    pub fn judge_faithfulness(&self, source: &Source) -> Result<(Evaluation, Faithfulness)> {
+    pub fn judge_reasoning(&self, source: &Source) -> Result<Vec<QuestionReasoning>> {
         let loader = self.labelled(source)?;
-        let whole = self.evaluate_all(&loader)?;
-        let faithfulness = self.faithfulness(&loader, &whole)?;
-        Ok((whole, faithfulness))
+        self.reasoning(source, &loader, &self.evaluate_all(&loader)?)
     }
 
-    /// How much the `whole` evaluation's scores depend on the objects that the model attends to.
-    pub(crate) fn faithfulness(
+    /// The same from the split's `loader`, and its evaluation with every object.
+    pub(crate) fn reasoning(
         &self,
+        source: &Source,
         loader: &DataLoader,
         whole: &Evaluation,
-    ) -> Result<Faithfulness> {
-        crate::evaluation::faithfulness(&self.on(loader), whole)
+    ) -> Result<Vec<QuestionReasoning>> {
+        let hidden = self.on(loader).without_each_object(self.settings.objects.max_objects)?;
+        // Imported word features have the rationales under the correct answer only.
+        let rows = if whole.has_rationales() && self.settings.text.imported().is_none() {
+            self.on(&self.unlabelled(source)?).predict()?
+        } else {
+            Vec::new()
+        };
+        let measure = |(place, (question, hidden))| {
+            let row: Option<&Probabilities> = rows.get::<usize>(place);
+            QuestionReasoning::new(question, hidden, row.map_or(&[], |row| &row.groups[1..]))
+        };
+        Ok(whole.questions.iter().zip(&hidden).enumerate().map(measure).collect())
     }
 
     /// Scores the split on other `images`, and compares that with `own`, its evaluation on the true ones.

@@ -71,19 +71,15 @@ impl Subject {
         Ok(source.read::<B>(skip, origin, needs_labels, device)?.split.with_made_rationales())
     }
 
-    /// Evaluates it on `split`, which was read from `source` for a comparison with others. `explain`
-    /// says of the loaded model how many tokens it is to write, if any.
+    /// Evaluates it on `split`, which was read from `source` for a comparison with others.
     pub fn judge_on<B: Backend>(
         &self,
         source: &Source,
         split: &Split,
-        explain: impl Fn(&Trained<B>) -> Option<usize>,
         device: &B::Device,
     ) -> Result<Evaluation> {
-        let judge = |trained: Trained<B>| {
-            trained.evaluate_and_explain(&trained.labelled(source)?, explain(&trained))
-        };
-        let evaluation = self.load::<B>(device).and_then(judge).with_context(|| self.name())?;
+        let evaluation = self.load::<B>(device).and_then(|trained| trained.judge(source));
+        let evaluation = evaluation.with_context(|| self.name())?;
         self.check_count(evaluation.questions.len(), split).map(|()| evaluation)
     }
 

@@ -1,6 +1,7 @@
 //! Runs side by side: tables, charts and a gallery of attention, on one offline page.
 
 mod chart;
+mod extras;
 mod figures;
 mod gallery;
 mod page;
@@ -19,11 +20,12 @@ use vcr_data::Split;
 use vcr_data::files::{printable, write_atomically};
 use vcr_data::scenes::Scenes;
 
-use crate::evaluation::{MOST_TOKENS, Subject, predictions, question_types};
+use crate::evaluation::{Subject, question_types};
 use crate::scores::{ACCURACIES, mean, note_on_ties};
 use crate::settings::Align;
 use crate::statistics::Clusters;
-use crate::{Run, Scores, Settings, Source, Trained};
+use crate::{Run, Scores, Settings, Source};
+pub(crate) use extras::Extras;
 use tables::{Grid, markdown_text};
 pub(crate) use trials::{Comparison, Trial, Trials};
 
@@ -79,12 +81,11 @@ impl Report {
     }
 
     /// Evaluates runs on one split. Finished ones that differ only in their seed share a row. The
-    /// baseline is the first run without alignment, or else the first. A run that has learnt to write
-    /// explains its answers, and with `explain` so does any that can.
+    /// baseline is the first run without alignment, or else the first.
     pub fn of_runs<B: Backend>(
         runs: &[Run],
         source: &Source,
-        explain: bool,
+        extras: Extras,
         device: &B::Device,
     ) -> Result<Self> {
         let first = runs.first().context("a report needs a run")?;
@@ -93,24 +94,10 @@ impl Report {
         }
         let split = Subject::from(first.clone()).read_split::<B>(source, false, device)?;
         let is_labelled = split.records().iter().any(|record| record.labels.is_some());
-        let explain = |trained: &Trained<B>| {
-            (explain && trained.needs.can_write).then_some(MOST_TOKENS).or(trained.learnt_writing())
-        };
         let mut rows: Vec<(&Run, Trials)> = Vec::new();
         for run in runs {
-            let subject = Subject::from(run.clone());
-            let (trial, mut shown) = if is_labelled {
-                let evaluation = subject.judge_on::<B>(source, &split, explain, device)?;
-                (
-                    Some(Trial::new(std::slice::from_ref(run), &split, &evaluation)?),
-                    evaluation.questions,
-                )
-            } else {
-                let trained = subject.load::<B>(device)?;
-                let (loader, tokens) = (trained.unlabelled(source)?, explain(&trained));
-                (None, predictions::predict(&[(trained, loader)], tokens)?)
-            };
-            subject.check_count(shown.len(), &split)?;
+            let judged = extras.judge::<B>(run, source, &split, device);
+            let (trial, mut shown) = judged.with_context(|| run.folder().display().to_string())?;
             let is_finished = |run: &Run| run.is_finished().unwrap_or(false);
             let known = rows.iter().position(|(first, trials)| {
                 is_labelled

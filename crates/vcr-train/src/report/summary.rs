@@ -7,6 +7,7 @@ use serde::Serialize;
 use vcr_data::files::spreadsheet_text;
 
 use super::{Comparison, Trial};
+use crate::evaluation::reasoning::QuestionReasoning;
 use crate::scores::present;
 use crate::statistics::{Clusters, Difference, Spread};
 
@@ -17,7 +18,7 @@ const STALLED: f64 = 0.2;
 pub type Measure = (&'static str, &'static str, fn(&Trial) -> Option<f64>);
 
 /// The first three are the accuracies, in the order of a trial's `hits`.
-pub const MEASURES: [Measure; 14] = [
+pub const MEASURES: [Measure; 17] = [
     ("q_a", "Q→A", |run| Some(run.scores.q_a)),
     ("qa_r", "QA→R", |run| present(run.scores.qa_r)),
     ("q_ar", "Q→AR", |run| present(run.scores.q_ar)),
@@ -28,11 +29,25 @@ pub const MEASURES: [Measure; 14] = [
     ("entropy", "entropy", |run| run.scores.entropy),
     ("agreement_other", "with another question", |run| run.scores.agreement_other),
     ("wrong_object", "wrong object", |run| run.scores.wrong_object),
-    ("faithfulness", "faithfulness", |run| run.faithfulness),
+    ("faithfulness", "faithfulness", |run| run.mean_of(QuestionReasoning::faithfulness)),
+    ("consistency", "consistency", |run| run.mean_of(|own| own.consistency)),
+    ("follows", "follows", |run| run.mean_of(|own| own.follows)),
+    ("faithfulness_q_a", "faithfulness in Q→A", |run| {
+        run.mean_of(QuestionReasoning::faithfulness_q_a)
+    }),
     ("bleu_4", "BLEU-4", |run| Some(run.scores.explanations.as_ref()?.bleu_4)),
     ("rouge_l", "ROUGE-L", |run| Some(run.scores.explanations.as_ref()?.rouge_l)),
     ("cider", "CIDEr", |run| Some(run.scores.explanations.as_ref()?.cider)),
 ];
+
+/// The measures of reasoning that get a difference from the baseline, as the accuracies do.
+const COMPARED: [(&str, ReadQuestion); 3] = [
+    ("faithfulness", QuestionReasoning::faithfulness),
+    ("consistency", |own| own.consistency),
+    ("follows", |own| own.follows),
+];
+
+type ReadQuestion = fn(&QuestionReasoning) -> Option<f64>;
 
 #[derive(Serialize)]
 pub struct Summary {
@@ -58,6 +73,16 @@ impl Summary {
                 Difference::between(&trials.outcomes(task), &theirs, clusters)?,
             ))
         };
+        let of_reasoning = |(key, read): (&'static str, ReadQuestion)| {
+            Some((
+                key,
+                Difference::between(
+                    &trials.measured(read),
+                    &table.rows[baseline].1.measured(read),
+                    clusters,
+                )?,
+            ))
+        };
         let best = table.runs().map(|run| run.scores.headline()).fold(0.0, f64::max);
         Self {
             table: table.title.clone(),
@@ -70,8 +95,9 @@ impl Summary {
                 .count(),
             scores: MEASURES.iter().filter_map(spread).collect(),
             differences: (0..table.accuracies())
-                .filter(|_| row != baseline)
                 .filter_map(difference)
+                .chain(COMPARED.into_iter().filter_map(of_reasoning))
+                .filter(|_| row != baseline)
                 .collect(),
         }
     }
@@ -95,7 +121,8 @@ pub fn results_csv(comparisons: &[Comparison], about: &str) -> Result<Vec<u8>> {
                     ("_difference_low", interval.map(|interval| interval[0])),
                     ("_difference_high", interval.map(|interval| interval[1])),
                 ];
-                let columns = &columns[..if index < 3 { 5 } else { 2 }];
+                let columns = &columns
+                    [..if index < 3 || COMPARED.iter().any(|own| own.0 == *key) { 5 } else { 2 }];
                 cells.extend(
                     columns
                         .iter()

@@ -54,7 +54,7 @@ impl Grid {
 
     /// The table of a paper.
     pub fn main(comparison: &Comparison) -> Self {
-        Self::new(
+        let mut grid = Self::new(
             comparison,
             &[
                 "q_a",
@@ -64,18 +64,34 @@ impl Grid {
                 "agreement_wrong",
                 "evidence",
                 "faithfulness",
+                "consistency",
+                "follows",
                 "cider",
                 "stalled",
             ],
             &[MEASURES[comparison.accuracies() - 1].0],
-        )
+        );
+        for (name, shares) in comparison.without_a_model() {
+            let shares = shares.iter().map(|share| format!("{:.1}", 100.0 * share));
+            let mut row = Vec::from_iter([name.into(), "–".into()].into_iter().chain(shares));
+            row.resize(grid.0[0].len(), "–".into());
+            grid.0.push(row);
+        }
+        grid
     }
 
     /// What that leaves out.
     pub fn details(comparison: &Comparison) -> Self {
-        let measures =
-            ["whole_image", "entropy", "agreement_other", "wrong_object", "bleu_4", "rouge_l"];
-        Self::new(comparison, &measures, &["q_a", "qa_r"])
+        let measures = [
+            "whole_image",
+            "entropy",
+            "agreement_other",
+            "wrong_object",
+            "faithfulness_q_a",
+            "bleu_4",
+            "rouge_l",
+        ];
+        Self::new(comparison, &measures, &["q_a", "qa_r", "faithfulness", "consistency", "follows"])
     }
 
     /// What each row was trained with, and which of its checkpoints is scored.

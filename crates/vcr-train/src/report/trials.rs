@@ -9,6 +9,7 @@ use vcr_data::Split;
 
 use super::summary::Summary;
 use crate::evaluation::question_types;
+use crate::evaluation::reasoning::QuestionReasoning;
 use crate::scores::{mean, present};
 use crate::statistics::{Clusters, Outcomes};
 use crate::{Evaluation, Run, ScoredQuestion, Scores, Settings};
@@ -41,6 +42,20 @@ impl Comparison {
         if self.runs().any(|run| run.scores.qa_r.is_nan()) { 1 } else { 3 }
     }
 
+    /// Chance and the majority, as means over its runs, whose questions may differ.
+    pub fn without_a_model(&self) -> Vec<(&'static str, Vec<f64>)> {
+        let row = |name: &'static str| {
+            let share = |task| {
+                mean(
+                    self.runs()
+                        .filter_map(|run| run.scores.baselines.get(name)?.shares().nth(task)),
+                )
+            };
+            (name, Vec::from_iter((0..self.accuracies()).filter_map(share)))
+        };
+        ["chance", "majority"].into_iter().map(row).filter(|row| !row.1.is_empty()).collect()
+    }
+
     pub fn runs(&self) -> impl Iterator<Item = &Trial> {
         self.rows.iter().flat_map(|row| &row.1.runs)
     }
@@ -69,10 +84,16 @@ pub struct Trial {
     pub history: Vec<(usize, f64)>,
     /// The epoch that each run's scores are from.
     pub best_epochs: Vec<usize>,
-    pub faithfulness: Option<f64>,
+    /// Of each question, if they were measured.
+    pub reasoning: Vec<QuestionReasoning>,
 }
 
 impl Trial {
+    /// The mean of a measure of reasoning, over the questions on which it is defined.
+    pub fn mean_of(&self, measure: fn(&QuestionReasoning) -> Option<f64>) -> Option<f64> {
+        mean(self.reasoning.iter().filter_map(measure))
+    }
+
     pub fn new(runs: &[Run], split: &Split, evaluation: &Evaluation) -> Result<Self> {
         let (mut history, mut best_epochs) = (Vec::new(), Vec::new());
         for run in runs {
@@ -96,7 +117,7 @@ impl Trial {
                 .collect(),
             history,
             best_epochs,
-            faithfulness: None,
+            reasoning: Vec::new(),
         })
     }
 }
@@ -125,6 +146,14 @@ impl Trials {
     pub fn outcomes(&self, task: usize) -> Outcomes {
         let hits = |run: &Trial| run.hits.iter().map(|hits| hits[task]).collect();
         self.runs.iter().map(|run| (run.seed, hits(run))).collect()
+    }
+
+    /// The same for a measure of reasoning, with NaN where it is not defined.
+    pub fn measured(&self, measure: fn(&QuestionReasoning) -> Option<f64>) -> Outcomes {
+        let values = |run: &Trial| {
+            run.reasoning.iter().map(|own| measure(own).unwrap_or(f64::NAN)).collect()
+        };
+        self.runs.iter().map(|run| (run.seed, values(run))).collect()
     }
 
     /// The mean over seeds of Q→A, QA→R or Q→AR on one type of question.

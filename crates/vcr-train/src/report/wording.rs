@@ -3,7 +3,7 @@
 use crate::statistics::{Basis, Difference};
 
 /// The terms of the tables, each after the key of the score that brings it, and with its meaning.
-pub const GLOSSARY: [(&str, &str, &str); 12] = [
+pub const GLOSSARY: [(&str, &str, &str); 15] = [
     ("q_a", "Q→A", "How often the model picks the right answer to the question."),
     (
         "qa_r",
@@ -40,7 +40,22 @@ pub const GLOSSARY: [(&str, &str, &str); 12] = [
     (
         "faithfulness",
         "faithfulness",
-        "How many more points of Q→A are lost by hiding the most attended object than by hiding a random one.",
+        "How many more points the picked answer's probability falls when its most attended object is hidden than when a random one is. In Q→A, it is the same for the accuracy.",
+    ),
+    (
+        "consistency",
+        "consistency",
+        "Whether the answer and the rationale depend on the same objects: the rank correlation, times 100, between what hiding each object costs the one and the other. Unlike agreement, no loss optimises it.",
+    ),
+    (
+        "follows",
+        "follows",
+        "How often the model picks another rationale when it is given another answer.",
+    ),
+    (
+        "q_a",
+        "chance, majority",
+        "The scores of guessing, and of always picking the place or the text that is most often right among these questions.",
     ),
     (
         "cider",

@@ -15,6 +15,9 @@ pub struct Metrics {
     /// Whether `train.steps` ended training within this epoch.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub partial: bool,
+    /// Whether the earlier epochs no longer count for the best checkpoint, since alignment has begun.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub restarts_best: bool,
     pub seconds: f64,
     pub learning_rate: f64,
     pub lambda: f64,

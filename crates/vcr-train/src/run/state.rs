@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::{Identity, LossScale, Metrics, Terms};
-use crate::settings::ScheduleSettings;
+use crate::settings::{Align, AlignSettings, ScheduleSettings};
 use crate::{Scores, Settings};
 
 /// A run stops after this many steps in a row without a finite gradient.
@@ -109,6 +109,9 @@ impl State {
         let mut state = Self::default();
         for line in lines {
             (state.epoch, state.step) = (line.epoch.saturating_sub(1), line.step);
+            if line.restarts_best {
+                state.best = None;
+            }
             state.validated(line.val, line.partial, &settings.schedule);
             // Weights that were only scored have the line of epoch 0.
             state.epoch = state.epoch.min(line.epoch);
@@ -151,6 +154,17 @@ impl State {
         Ok(())
     }
 
+    /// Forgets a best checkpoint from within the delay of alignment, if the epoch under way is aligned.
+    /// Returns whether it has.
+    pub fn forget_unaligned_best(&mut self, align: &AlignSettings) -> bool {
+        let is_unaligned = self.has_best() && self.best_epoch as f64 <= align.delay_epochs;
+        let is_due = is_unaligned && self.current.lambda > 0.0 && self.best_epoch <= self.epoch;
+        if is_due {
+            self.best = None;
+        }
+        is_due
+    }
+
     /// Takes the validation scores, and closes the epoch unless it is `partial`.
     pub fn validated(
         &mut self,
@@ -173,6 +187,7 @@ impl State {
             epoch,
             step: self.step,
             partial,
+            restarts_best: false,
             seconds,
             learning_rate,
             lambda,
@@ -240,8 +255,11 @@ impl State {
                 || self.has_stalled(settings))
     }
 
+    /// Not before alignment has begun.
     pub fn has_stalled(&self, settings: &Settings) -> bool {
+        let align = &settings.align;
         settings.train.patience > 0
+            && (align.similarity == Align::None || self.epoch as f64 > align.delay_epochs)
             && self.epoch.saturating_sub(self.best_epoch) >= settings.train.patience
     }
 }

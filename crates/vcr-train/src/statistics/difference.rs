@@ -60,7 +60,7 @@ impl Difference {
             Vec::from_iter((0..seed.len()).filter(|&at| has_task(at)).map(|at| seed[at]))
         };
         let sides = [ours, theirs].map(|side| Vec::from_iter(side.values().map(kept)));
-        if sides[0][0].is_empty() {
+        if sides.iter().flatten().any(Vec::is_empty) {
             return None;
         }
         let clusters = clusters.map(|clusters| clusters.only(has_task));

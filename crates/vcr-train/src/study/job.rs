@@ -9,6 +9,7 @@ use vcr_data::files::write_atomically;
 use super::data::StudyData;
 use super::plan::{Config, Plan};
 use super::record::{lock, subfolders};
+use crate::evaluation::reasoning::QuestionReasoning;
 use crate::inputs::{Artifacts, CheckedSplit, data_digest};
 use crate::settings::{Binds, FIT, binds};
 use crate::training::Start;
@@ -21,7 +22,7 @@ pub struct Job<'a> {
     pinned: &'a Artifacts,
     /// Written last, so it marks the run as finished.
     verdicts: PathBuf,
-    faithfulness: Option<PathBuf>,
+    reasoning: Option<PathBuf>,
 }
 
 impl<'a> Job<'a> {
@@ -35,14 +36,14 @@ impl<'a> Job<'a> {
             |stamp: &&String| folder.join(format!("verdicts-{stamp}.jsonl")).exists();
         let stamp = Some(&dataset.older_stamp).filter(has_verdicts).unwrap_or(&dataset.stamp);
         let verdicts = folder.join(format!("verdicts-{stamp}.jsonl"));
-        let faithfulness = (dataset.tests_faithfulness && settings.model.needs().has_maps)
-            .then(|| folder.join(format!("faithfulness-{stamp}.json")));
-        Self { folder, settings, dataset, pinned, verdicts, faithfulness }
+        let reasoning =
+            dataset.tests_faithfulness.then(|| folder.join(format!("reasoning-{stamp}.json")));
+        Self { folder, settings, dataset, pinned, verdicts, reasoning }
     }
 
     pub fn is_finished(&self) -> bool {
         self.verdicts.exists()
-            && self.faithfulness.iter().all(|file| file.exists())
+            && self.reasoning.iter().all(|file| file.exists())
             && Run::open(&self.folder).is_ok()
     }
 
@@ -58,16 +59,22 @@ impl<'a> Job<'a> {
 
     fn train_and_score<B: AutodiffBackend>(&self, device: &B::Device) -> Result<()> {
         let source = &self.dataset.source;
-        let mut training =
-            Training::<B>::new(&source.data, &self.folder, self.settings.clone(), device);
-        training.pinned = self.pinned.clone();
-        let run = training.with_features(&source.features).with_resume(true).run()?;
+        // A finished run may lack only its measures of reasoning, and have lost its latest checkpoint.
+        let run = match Run::open(&self.folder) {
+            Ok(run) if self.verdicts.exists() && run.best().exists() => run,
+            _ => {
+                let mut training =
+                    Training::<B>::new(&source.data, &self.folder, self.settings.clone(), device);
+                training.pinned = self.pinned.clone();
+                training.with_features(&source.features).with_resume(true).run()?
+            }
+        };
         let trained = run.load::<B::InnerBackend>(device)?;
         let loader = trained.labelled(source)?;
         let evaluation = trained.evaluate_and_explain(&loader, trained.learnt_writing())?;
-        if let Some(path) = &self.faithfulness {
-            let drops = trained.faithfulness(&loader, &evaluation)?;
-            write_atomically(path, |file| Ok(serde_json::to_writer(file, &drops)?))?;
+        if let Some(path) = &self.reasoning {
+            let questions = trained.reasoning(source, &loader, &evaluation)?;
+            write_atomically(path, |file| Ok(serde_json::to_writer(file, &questions)?))?;
         }
         evaluation.write(&self.verdicts)
     }
@@ -76,16 +83,12 @@ impl<'a> Job<'a> {
         Evaluation::read(&self.verdicts, &self.dataset.split)
     }
 
-    /// How much more Q→A is lost without the most attended object than without a random one.
-    pub fn faithfulness(&self) -> Result<Option<f64>> {
-        let Some(path) = &self.faithfulness else { return Ok(None) };
-        let read = || {
-            let drops: serde_json::Value =
-                serde_json::from_slice(&std::fs::read(path).ok()?).ok()?;
-            Some(drops["most_attended"]["q_a"].as_f64()? - drops["random"]["q_a"].as_f64()?)
-        };
-        read()
-            .map(Some)
+    /// Each question's measures of reasoning; none unless the study asks for them.
+    pub fn reasoning(&self) -> Result<Vec<QuestionReasoning>> {
+        let Some(path) = &self.reasoning else { return Ok(Vec::new()) };
+        let questions =
+            std::fs::read(path).ok().and_then(|json| serde_json::from_slice::<Vec<_>>(&json).ok());
+        (questions.filter(|all| all.len() == self.dataset.split.records().len()))
             .with_context(|| format!("{} is damaged; delete it to have it rebuilt", path.display()))
     }
 }

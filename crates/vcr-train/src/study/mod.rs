@@ -74,7 +74,7 @@ pub struct Study {
     /// Seeds for each candidate of a variant that is tuned [default: the file's, else 2]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1000))]
     tuning_seeds: Option<u32>,
-    /// Also test each run's attention, as eval --faithfulness does
+    /// Also measure each run's reasoning, as eval --faithfulness does
     #[arg(long)]
     faithfulness: bool,
     /// A question whose picture the page must hold; can be repeated

@@ -88,13 +88,11 @@ fn trials_of(
             if !jobs.iter().all(Job::is_finished) {
                 continue;
             }
-            let (mut runs, mut verdicts, mut drops) = (Vec::new(), Vec::new(), Some(0.0));
+            let (mut runs, mut verdicts, mut reasoning) = (Vec::new(), Vec::new(), Vec::new());
             let mut written = Vec::new();
             for job in &jobs {
                 let questions = job.evaluation()?.questions;
-                drops = drops
-                    .zip(job.faithfulness()?)
-                    .map(|(sum, own)| sum + own * questions.len() as f64);
+                reasoning.extend(job.reasoning()?);
                 written.extend(questions.iter().map(|judged| judged.explanation.clone()));
                 verdicts.extend(
                     questions.into_iter().map(|judged| [judged.answers, judged.rationales]),
@@ -103,8 +101,7 @@ fn trials_of(
             }
             let split = pool.unwrap_or(&dataset.split);
             let evaluation = Evaluation::new(split, verdicts)?.with_explanations(split, written);
-            let faithfulness = drops.map(|sum| sum / split.records().len() as f64);
-            let trial = Trial { faithfulness, ..Trial::new(&runs, split, &evaluation)? };
+            let trial = Trial { reasoning, ..Trial::new(&runs, split, &evaluation)? };
             // The gallery has the first dataset's pictures.
             trials.add(Some(trial), if index == 0 { evaluation.questions } else { Vec::new() });
         }

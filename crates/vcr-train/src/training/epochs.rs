@@ -21,6 +21,7 @@ use crate::inputs::{DataLoader, prefetch};
 use crate::process::signals::{self, Deferral};
 use crate::process::{Progress, emit};
 use crate::run::{Checkpoint, Hyperparameters, Identity, Metrics, Saved, State, TensorBoardWriter};
+use crate::settings::Align;
 use crate::settings::ScheduleKind;
 use crate::{Event, Interrupted, Run, Scores, Settings};
 
@@ -228,8 +229,10 @@ where
 
     /// An epoch that `train.steps` has cut is `partial`, and a later run with more steps finishes it.
     fn record(&mut self, val: Scores, partial: bool) -> Result<Metrics> {
-        let Settings { schedule, train, .. } = self.run.settings();
-        let mut metrics = self.state.validated(val, partial, schedule);
+        let Settings { align, schedule, train, .. } = self.run.settings();
+        let aligns = align.similarity != Align::None && !self.run.inputs.answers_only;
+        let restarts_best = aligns && self.state.forget_unaligned_best(align);
+        let mut metrics = Metrics { restarts_best, ..self.state.validated(val, partial, schedule) };
         metrics.seconds += self.clocked.elapsed().as_secs_f64();
         self.run.record(&metrics)?;
         self.curves.add_validation(metrics.step, &metrics.val);

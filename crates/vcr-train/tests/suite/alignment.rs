@@ -102,6 +102,20 @@ fn a_delayed_run_is_unaligned_until_its_delay_ends() {
 }
 
 #[test]
+fn the_best_checkpoint_is_never_from_before_alignment_began() {
+    let sandbox = Sandbox::new();
+    // At this rate no epoch is better than the first.
+    let options = "--preset scenes-uniter --epochs 5 --set optimizer.learning_rate=1e-12 --set train.patience=1";
+    sandbox.train("run", &format!("{options} --set align.delay_epochs=2"));
+    assert_eq!(sandbox.lines("run/metrics.jsonl").len(), 4);
+    for _with_and_without_the_latest in 0..2 {
+        sandbox.json("report run --out page.html --overwrite");
+        assert!(sandbox.read("page.html").contains("3 of 5"));
+        _ = std::fs::remove_file(sandbox.path("run/latest.safetensors"));
+    }
+}
+
+#[test]
 fn maps_sum_to_one_and_are_zero_on_padding() {
     let (examples, device) = (Sandbox::new().examples(), Default::default());
     let batch = examples.batch::<Flex>(&[0, 3, 6, 9, 12, 15], &device).unwrap();

@@ -92,6 +92,15 @@ fn a_model_that_has_learnt_suffers_most_without_the_object_that_it_attends_to() 
     let drop = |kind: &str| scores["faithfulness"][kind]["q_a"].as_f64().unwrap();
     assert!(drop("most_attended") > drop("random") + 0.1, "{scores}");
     assert_eq!(scores["q_a"], sandbox.json("eval run")["q_a"]);
+    for measure in [&scores["faithfulness"]["gap"], &scores["consistency"]] {
+        assert!(measure["interval"][0].as_f64().unwrap() > 0.1, "{scores}");
+    }
+    let row =
+        &sandbox.json("report run --split val --faithfulness --out page.html")["rows"][0]["scores"];
+    let [here, there] =
+        [&scores["follows"]["mean"], &row["follows"]["mean"]].map(|own| own.as_f64().unwrap());
+    assert!((here - there).abs() < 1e-12 && scores["baselines"]["chance"]["q_ar"] == 0.0625);
+    assert!(sandbox.read("page.html").contains("<th scope=\"row\">majority</th>"));
 }
 
 #[test]

@@ -164,12 +164,12 @@ fn faithfulness_hides_no_detection() {
     let build = |_: &_| Ok(Stare { layer: LinearConfig::new(1, 1).init::<Flex>(&device) });
     let trained = run.load_with(&device, build).unwrap();
     DETECTIONS_SEEN.lock().unwrap().clear();
-    trained.judge_faithfulness(&run.source("val")).unwrap();
-    // Both tasks with every object, without the most attended one, and without a random one.
+    trained.judge_reasoning(&run.source("val")).unwrap();
     let seen = DETECTIONS_SEEN.lock().unwrap();
-    assert!(seen[0] > 0 && *seen == [seen[0]; 6], "{seen:?}");
+    assert!(seen[0] > 0 && seen.iter().all(|&count| count == seen[0]), "{seen:?}");
 }
 
+/// For each question of each pass.
 static DETECTIONS_SEEN: Mutex<Vec<usize>> = Mutex::new(Vec::new());
 
 /// Attends most to the last object, which is a detection.
@@ -181,7 +181,8 @@ struct Stare<B: Backend> {
 impl<B: Backend> Backbone<B> for Stare<B> {
     fn forward(&self, input: &TaskInput<B>) -> Prediction<B> {
         let (Objects { counts, classes, mask, .. }, device) = (&input.objects, input.device());
-        DETECTIONS_SEEN.lock().unwrap().push(counts.iter().sum::<usize>() - classes.concat().len());
+        let detections = counts.iter().zip(classes).map(|(all, annotated)| all - annotated.len());
+        DETECTIONS_SEEN.lock().unwrap().extend(detections);
         let ([batch, choices], most) = (input.dims(), mask.dims()[1]);
         let places =
             Tensor::arange(0..most as i64, &device).float().expand([batch, choices, 1, most]);

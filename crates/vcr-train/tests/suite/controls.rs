@@ -46,6 +46,7 @@ fn every_control_is_tuned_alike_on_seeds_and_scenes_that_it_is_not_reported_on()
     let findings = sandbox.json(&study);
     assert_eq!(counts(&findings), [9 + 12, 9]);
     assert!(findings["rows"][1]["scores"]["faithfulness"]["mean"].is_f64());
+    assert!(findings["rows"][1]["differences"]["consistency"]["interval"].is_array());
     assert_eq!(column(&sandbox, "study/runs.csv", "seed"), ["5", "6"].repeat(6));
 
     let [scores, chosen, folders] =
