@@ -33,7 +33,7 @@ mod training;
 #[doc(hidden)]
 pub use cli::Allocator;
 pub use cli::{main, print_events};
-pub use evaluation::{Evaluation, Question, Reply, ScoredQuestion, Trained, Verdict};
+pub use evaluation::{Effects, Evaluation, Question, Reply, ScoredQuestion, Trained, Verdict};
 use evaluation::{PairedDrop, Reliance};
 use inputs::detection::ObjectDetector;
 #[doc(hidden)]

@@ -156,7 +156,7 @@ pub fn all() -> Vec<Case> {
     let overflow = uniter(Purpose::Overflow, &[TRANSFORMER, "train.loss_scale=1073741824"]);
     let hiding = Training { purpose: Purpose::Faithfulness, ..train("scenes-vanilla", &[]) };
     let detect = "detect --image tiny/picture.png --detector tiny/detr --threshold 0.01 --out @boxes.json --picture @boxes.png";
-    let generate = "ask --image tiny/picture.png --box 2,2,20,20 --model wide/smolvlm --question why --out @attention.png";
+    let generate = "ask --image tiny/picture.png --box 2,2,20,20 --model wide/smolvlm --question why --attention --out @attention.png";
     let check = |name, arguments, modes| Case { name, kind: Kind::Check(arguments), modes };
     let others = [
         Case { name: "overflow", kind: Kind::Training(overflow), modes: &[Mode::F16] },

@@ -43,7 +43,10 @@ pub struct Ask {
     /// Have SmolVLM write a reason for the answer that it picks
     #[arg(long, conflicts_with = "rationale")]
     explain: bool,
-    /// The picture to write, as PNG, JPEG or WebP [default: attention.png, numbered if that is taken]
+    /// Draw the model's attention, in place of what hiding each object changes
+    #[arg(long)]
+    attention: bool,
+    /// The picture to write, as PNG, JPEG or WebP [default: effects.png or attention.png, numbered if that is taken]
     #[arg(long, value_name = "FILE.png")]
     out: Option<PathBuf>,
     /// Replace that file if it exists
@@ -73,13 +76,17 @@ impl Job for Ask {
     type Output = Output;
 
     fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<Output> {
-        let out = self.out.unwrap_or_else(|| unused_path("attention", ".png"));
+        let drawn = if self.attention { "attention" } else { "effects" };
+        let out = self.out.unwrap_or_else(|| unused_path(drawn, ".png"));
         check_name(&out, &["png", "jpg", "jpeg", "webp"]).and(check_free(&out, self.overwrite))?;
         let mut question = Question::new(&self.image, &self.question, &self.answer)
             .with_rationales(&self.rationale)
             .with_objects(self.objects);
         if self.explain {
             question = question.with_reason();
+        }
+        if !self.attention {
+            question = question.with_effects();
         }
         // What is cheap to check comes before any download.
         let run = self.run.map(Run::find).transpose()?;
@@ -133,9 +140,10 @@ impl Job for Ask {
             "answers": reply.answers,
             "rationales": reply.rationales,
             "objects": reply.objects,
+            "effects": reply.effects,
             "picture": picture,
         });
-        Ok(Output::new(format!("{text}attention: {picture}"), json))
+        Ok(Output::new(format!("{text}{drawn}: {picture}"), json))
     }
 }
 

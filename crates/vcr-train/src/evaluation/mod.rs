@@ -18,7 +18,7 @@ mod subject;
 mod trained;
 mod verdict;
 
-pub use ask::{Question, Reply};
+pub use ask::{Effects, Question, Reply};
 pub(crate) use ensemble::mean_predictions;
 pub(crate) use explanations::MOST_TOKENS;
 pub(crate) use groups::{groups, question_types};

@@ -6,6 +6,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use vcr_data::{BoxOrigin, DefaultBoxes, Split, Vocabulary};
+use vcr_models::ModelConfig;
 
 use super::{CONFIG, Inputs, Run};
 use crate::Settings;
@@ -37,6 +38,9 @@ pub fn inputs(mut inputs: Inputs, settings: &Settings) -> Inputs {
 /// A preset as the release of version 2 had it. Its studies have not recorded theirs.
 pub fn preset_of_version_2(mut preset: Settings) -> Settings {
     (preset.train.use_explanations, preset.train.writing_weight) = (false, 0.0);
+    if let ModelConfig::Siglip(head) = &mut preset.model {
+        head.gated = false;
+    }
     preset
 }
 

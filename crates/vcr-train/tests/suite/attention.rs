@@ -5,6 +5,7 @@ use std::process::Command;
 use serde_json::Value;
 use vcr_data::Split;
 
+use crate::photographs::{SIGLIP, with_models};
 use crate::support::{ALIGNED, PRESETS, SMOLVLM, Sandbox, assert_close, json_of, numbers};
 
 fn dump(sandbox: &Sandbox) -> Vec<Value> {
@@ -65,7 +66,43 @@ fn a_typed_question_is_answered_as_its_record_is() {
         let given = 4 + 4 * record.answer_choices.iter().position(is_picked).unwrap();
         let expected = &sandbox.predict()[&record.annot_id][given..][..4];
         assert_close(&numbers(&reply["rationales"]["probabilities"]), expected, 1e-5);
-        assert!(image::open(sandbox.path("attention.png")).unwrap().width() > 400);
+        assert!(image::open(sandbox.path("effects.png")).unwrap().width() > 400);
+    }
+}
+
+#[test]
+fn an_effect_is_what_the_pick_loses_if_that_box_is_not_given() {
+    let sandbox = with_models(Sandbox::new());
+    sandbox.train("run", &format!("{SIGLIP} --epochs 2"));
+    let boxes =
+        Vec::from_iter((0..9).map(|at| format!("--box {},5,{},300", 80 * at, 80 * at + 70)));
+    let ask = |boxes: &[String], options: &str| {
+        let question = "--image models/picture.png --question why --answer red --answer blue";
+        sandbox.json(&format!("ask run {question} {} {options}", boxes.join(" ")))
+    };
+    let shares = |reply: &Value| numbers(&reply["answers"]["probabilities"]);
+    let reply = ask(&boxes, "");
+    let (pick, effects) =
+        (usize::from(reply["answer"] == "blue"), numbers(&reply["effects"]["answer"]));
+    assert_eq!((effects.len(), &reply["picture"]), (9, &"effects.png".into()));
+    for object in [0, 8] {
+        let without = ask(&[&boxes[..object], &boxes[object + 1..]].concat(), "--attention");
+        assert!(without["effects"].is_null() && effects[object].abs() > 2e-5, "{effects:?}");
+        assert_close(&[effects[object]], &[shares(&reply)[pick] - shares(&without)[pick]], 2e-6);
+    }
+    let [effects, attention] =
+        ["effects.png", "attention.png"].map(|name| image::open(sandbox.path(name)).unwrap());
+    assert!(effects != attention);
+}
+
+#[test]
+fn written_text_has_effects_too() {
+    let sandbox = Sandbox::trained(SMOLVLM);
+    let reply = json_of(&mut ask(&sandbox, "BOXES --json", "why"));
+    for task in ["answer", "rationale"] {
+        let effects = numbers(&reply["effects"][task]);
+        assert_eq!(effects.len(), reply["objects"].as_array().unwrap().len());
+        assert!(effects.iter().any(|fall| fall.abs() > 1e-5), "{effects:?}");
     }
 }
 

@@ -39,6 +39,7 @@ mod run_folders;
 mod safeguards;
 mod scaling;
 mod sharing;
+mod siglip_head;
 mod smolvlm;
 mod studies;
 mod support;

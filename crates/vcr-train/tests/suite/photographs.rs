@@ -20,14 +20,19 @@ pub fn with_models(sandbox: Sandbox) -> Sandbox {
     sandbox
 }
 
+pub fn cosine(a: &[f32], b: &[f32]) -> f64 {
+    let dot = |a: &[f32], b: &[f32]| f64::from(a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>());
+    dot(a, b) / (dot(a, a) * dot(b, b)).sqrt()
+}
+
 #[test]
-fn untrained_siglip_is_the_cosine_with_the_image_whatever_the_seed() {
+fn untrained_siglip_has_only_its_cosines_whatever_the_seed() {
     let sandbox = with_models(Sandbox::new());
     sandbox.train("run", &format!("{SIGLIP} --epochs 0 --seed 7"));
     let (folder, device) = (sandbox.path("models/siglip"), Default::default());
     let split = Split::read(&sandbox.path("data"), "val").unwrap();
     let (record, image) = (&split.records()[0], split.load_image(0).unwrap());
-    let whole =
+    let regions =
         VisionTransformer::<Flex>::load(&folder, &device).unwrap().encode(&[image]).remove(0);
     let responses: Vec<_> = record
         .written_out(vcr_data::Task::Answer)
@@ -37,9 +42,9 @@ fn untrained_siglip_is_the_cosine_with_the_image_whatever_the_seed() {
         .flatten()
         .collect();
     let vectors = SentenceEncoder::<Flex>::load(&folder, &device).unwrap().encode(&responses);
-    let dot = |a: &[f32], b: &[f32]| f64::from(a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>());
     let weight = |text: &[f32]| {
-        (50.0 * dot(text, &whole) / (dot(text, text) * dot(&whole[..16], &whole)).sqrt()).exp()
+        let fit = |region: &[f32]| (50.0 * cosine(text, region)).exp();
+        (fit(&regions[..16]) * regions.chunks(16).map(fit).sum::<f64>()).sqrt()
     };
     let weights: Vec<_> = vectors.chunks(16).map(weight).collect();
     let expected: Vec<_> =
@@ -64,7 +69,8 @@ fn siglip_learns_is_aligned_and_resumes_to_the_same_weights() {
         .lines()
         .map(|line| serde_json::from_str(line).unwrap())
         .collect();
-    for loss in ["answer_loss", "rationale_loss", "align_loss"] {
+    // These random towers show nothing of a scene's answer, so `siglip_head` tests learning that.
+    for loss in ["loss", "rationale_loss", "align_loss"] {
         assert!(
             lines[5]["train"][loss].as_f64().unwrap() < lines[0]["train"][loss].as_f64().unwrap(),
             "{loss}"

@@ -8,7 +8,20 @@ use vcr_data::batch::{Candidate, Piece};
 pub const TEXT_CUES: usize = 8;
 pub const OBJECT_CUES: usize = 3;
 
-/// How far the response repeats the query's words, pairs of words and tags, and how long it is.
+/// How many of the query's pairs of words the response repeats, and how many other objects it tags.
+pub fn of_novelty(candidate: &Candidate) -> [f32; 2] {
+    let text = candidate.text.as_ref().expect("this backbone asks for the text");
+    let [question, answer, response] =
+        [&text.question, &text.given_answer, &text.response].map(|text| {
+            let words = text.split(|letter: char| !letter.is_alphanumeric());
+            pairs(words.filter(|word| !word.is_empty()))
+        });
+    let echoed = &(&question | &answer) & &response;
+    let new = &tags(&candidate.response) - &tags(candidate.query());
+    [echoed.len(), new.len()].map(|count| (count as f32).ln_1p())
+}
+
+/// For the ungated head: how far the response repeats the query's words, pairs of words and tags, and how long it is.
 pub fn of_text(candidate: &Candidate) -> [f32; TEXT_CUES] {
     let text = candidate.text.as_ref().expect("this backbone asks for the text");
     let [question, answer, response] =
@@ -16,6 +29,7 @@ pub fn of_text(candidate: &Candidate) -> [f32; TEXT_CUES] {
     let shared = |other: &HashSet<String>| (response.intersection(other).count() as f32).ln_1p();
     let (asked, named) = (tags(candidate.query()), tags(&candidate.response));
     let repeated = named.intersection(&asked).count() as f32;
+    let pairs = |text: &str| pairs(text.split(' '));
     let echoed = &(&pairs(&text.question) | &pairs(&text.given_answer)) & &pairs(&text.response);
     [
         (echoed.len() as f32).ln_1p(),
@@ -61,8 +75,8 @@ fn words(text: &str) -> HashSet<String> {
         .collect()
 }
 
-fn pairs(text: &str) -> HashSet<(String, String)> {
-    let words = text.split(' ').map(str::to_lowercase);
+fn pairs<'a>(words: impl Iterator<Item = &'a str> + Clone) -> HashSet<(String, String)> {
+    let words = words.map(str::to_lowercase);
     words.clone().zip(words.skip(1)).collect()
 }
 

@@ -1,26 +1,22 @@
-//! GIST on a frozen SigLIP. Untrained, it is SigLIP's own zero-shot score.
+//! GIST on a frozen SigLIP. Untrained, it scores a response by its cosines with the picture.
 //!
 //! Zhai et al., 2023, [Sigmoid Loss for Language Image Pre-Training](https://arxiv.org/abs/2303.15343).
-//!
-//! ```text
-//! c = softmax_k(50 cos(r, o_k) + u · cues_k + learnt match)
-//! score = 50 cos(r, image) + w · cues + MLP([r; r ⊙ query; r ⊙ Σ_k c_k o_k])
-//! ```
-//!
-//! `u`, `w` and the last layers of the match and of the MLP start at 0.
 
+mod config;
 mod cues;
+mod gated;
+mod ungated;
 
 use burn::module::Param;
-use burn::nn::{Dropout, DropoutConfig, Initializer, Linear, LinearConfig};
+use burn::nn::{Dropout, Linear};
 use burn::prelude::*;
 use burn::tensor::activation::relu;
-use vcr_data::batch::{InputShape, TaskInput};
+use vcr_data::batch::TaskInput;
 
-use crate::error::{require, require_dropout, require_size};
 use crate::layers::{dropout, exact_linear, exact_product, linear, unrounded_product};
-use crate::{Backbone, Needs, Prediction, Result, masked_softmax};
-use cues::{OBJECT_CUES, TEXT_CUES};
+use crate::{Backbone, Prediction};
+pub use config::SiglipConfig;
+use cues::OBJECT_CUES;
 
 /// From a cosine between a text and an image to a logit.
 const SHARPNESS: f64 = 50.0;
@@ -28,84 +24,9 @@ const SHARPNESS: f64 = 50.0;
 const TEXT_SHARPNESS: f64 = 10.0;
 /// The question, the given answer and the response.
 const SENTENCES: usize = 3;
-const VECTOR_CUES: usize = 7;
 
-/// The settings of a [`Siglip`] head.
-#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct SiglipConfig {
-    /// The width that SigLIP's vectors are projected to.
-    pub width: usize,
-    /// Dropout on SigLIP's vectors before they are projected.
-    pub dropout: f64,
-    /// Multiplies the cues, so that their few weights learn faster than the network's many.
-    pub cue_gain: f64,
-}
-
-impl Default for SiglipConfig {
-    fn default() -> Self {
-        Self { width: 256, dropout: 0.3, cue_gain: 100.0 }
-    }
-}
-
-impl super::BuiltIn for SiglipConfig {
-    fn needs(&self) -> Needs {
-        Needs {
-            reads_text: true,
-            reads_word_features: false,
-            reads_sentences: true,
-            is_zero_shot: true,
-            ..Needs::default()
-        }
-    }
-}
-
-impl SiglipConfig {
-    pub(crate) fn validate(&self) -> Result<()> {
-        require_size("width", self.width)?;
-        require(
-            self.cue_gain.is_finite() && self.cue_gain >= 0.0,
-            "cue_gain",
-            "must be 0 or more",
-        )?;
-        require_dropout("dropout", self.dropout)
-    }
-
-    /// Builds the head, whose scores are the zero-shot ones whatever its random weights.
-    pub fn init<B: Backend>(&self, shape: &InputShape, device: &B::Device) -> Result<Siglip<B>> {
-        self.validate()?;
-        require(shape.sentence_width.is_some(), "kind", "needs `text.input` to be \"sentences\"")?;
-        let (vectors, width) = (shape.sentence_width.unwrap_or_default(), self.width);
-        let random = |inputs, outputs| LinearConfig::new(inputs, outputs).init(device);
-        let zeros = |inputs, outputs| {
-            LinearConfig::new(inputs, outputs)
-                .with_bias(false)
-                .with_initializer(Initializer::Zeros)
-                .init(device)
-        };
-        Ok(Siglip {
-            // Without a bias, a model that sees no image starts with equal scores.
-            adapter: (shape.object_width != vectors).then(|| {
-                LinearConfig::new(shape.object_width, vectors).with_bias(false).init(device)
-            }),
-            typical_image: Param::from_tensor(Tensor::zeros([1, shape.object_width], device))
-                .set_require_grad(false),
-            dropout: DropoutConfig::new(self.dropout).init(),
-            response: random(vectors, width),
-            query: random(2 * vectors, width),
-            object: random(vectors, width),
-            matcher: zeros(2 * width, width),
-            object_cues: zeros(SENTENCES + OBJECT_CUES, 1),
-            hidden: random(3 * width, width),
-            output: zeros(width, 1),
-            cues: zeros(VECTOR_CUES + TEXT_CUES, 1),
-            cue_gain: self.cue_gain,
-        })
-    }
-}
-
-/// Scores a response by its cosine with the image. What it learns is added to that: attention over
-/// the objects, a few cues from the query and the tags, and a network over all the vectors.
+/// Scores a response by its cosines with the picture. What it learns is added to that: attention over
+/// the objects, a few cues from the query and the tags, and a network over the sentences.
 #[derive(Module, Debug)]
 pub struct Siglip<B: Backend> {
     /// Only for the features of another encoder, whose width is not the text's.
@@ -121,7 +42,35 @@ pub struct Siglip<B: Backend> {
     hidden: Linear<B>,
     output: Linear<B>,
     cues: Linear<B>,
+    /// From a response to the weight of each sentence's cosines with an object, and then with the whole image.
+    gates: Option<Linear<B>>,
     cue_gain: f64,
+}
+
+/// One task's sentences and objects, as both kinds of head see them.
+struct Embedded<B: Backend> {
+    /// `[candidates, sentences, vector width]`, at length 1. The response comes last.
+    sentences: Tensor<B, 3>,
+    /// `[candidates, sentences, objects]`, times the sharpness.
+    cosines: Tensor<B, 3>,
+    /// `[candidates, sentences, 1]`: the same with the typical image.
+    anywhere: Tensor<B, 3>,
+    /// `[candidates, width]`
+    response: Tensor<B, 2>,
+    /// `[candidates, width]`
+    query: Tensor<B, 2>,
+    /// `[batch, objects, width]`
+    keys: Tensor<B, 3>,
+    /// `[candidates, objects, cues]`
+    tags: Tensor<B, 3>,
+}
+
+impl<B: Backend> Embedded<B> {
+    /// `[candidates, 2]`: the response's cosines with the question and the given answer.
+    fn likeness(&self) -> Tensor<B, 2> {
+        let [query, response] = [0..2, 2..3].map(|part| self.sentences.clone().slice_dim(1, part));
+        (query * response).sum_dim(2).flatten(1, 2) * TEXT_SHARPNESS
+    }
 }
 
 impl<B: Backend> Siglip<B> {
@@ -130,6 +79,56 @@ impl<B: Backend> Siglip<B> {
             Some(adapter) => unit(linear(adapter, features)),
             None => unit(features),
         }
+    }
+
+    fn embed(&self, input: &TaskInput<B>) -> Embedded<B> {
+        let ([batch, count], candidates) = (input.objects.mask.dims(), input.candidates.len());
+        let sentences =
+            unit(input.sentences.clone().expect("this backbone asks for sentences").flatten(0, 1));
+        let objects = self.in_text_space(input.objects.features.clone().flatten(0, 1));
+        let vectors = sentences.dims()[1];
+        let by_question = |rows: Tensor<B, 2>| rows.reshape([batch as i32, -1, vectors as i32]);
+        let cosines = unrounded_product(
+            by_question(sentences.clone()),
+            by_question(objects.clone()).transpose(),
+        );
+        let anywhere =
+            (sentences.clone() * self.in_text_space(self.typical_image.val())).sum_dim(1);
+
+        let side_by_side = sentences.clone().reshape([candidates, SENTENCES * vectors]);
+        let project =
+            |layer, rows| linear(layer, dropout(&self.dropout, rows * (vectors as f64).sqrt()));
+        let tags = input.candidates.iter().flat_map(|candidate| cues::of_objects(candidate, count));
+        let tags = TensorData::new(tags.collect(), [candidates, count, OBJECT_CUES]);
+        Embedded {
+            sentences: sentences.reshape([candidates, SENTENCES, vectors]),
+            cosines: cosines.reshape([candidates, SENTENCES, count]) * SHARPNESS,
+            anywhere: anywhere.reshape([candidates, SENTENCES, 1]) * SHARPNESS,
+            response: project(&self.response, side_by_side.clone().narrow(1, 2 * vectors, vectors)),
+            query: project(&self.query, side_by_side.narrow(1, 0, 2 * vectors)),
+            keys: project(&self.object, objects).reshape([batch as i32, count as i32, -1]),
+            tags: Tensor::from_data(tags, &input.device()),
+        }
+    }
+
+    /// `[batch, choices, objects]`: how well each object fits each candidate, by these `cosines`,
+    /// the tags and a learnt match.
+    fn fits(&self, embedded: &Embedded<B>, cosines: Tensor<B, 3>) -> Tensor<B, 3> {
+        let Embedded { response, query, keys, tags, .. } = embedded;
+        let [batch, count, width] = keys.dims();
+        let shape = [batch, response.dims()[0] / batch, count];
+        let cues = Tensor::cat(vec![cosines.clone().swap_dims(1, 2), tags.clone()], 2);
+        let sought = linear(&self.matcher, Tensor::cat(vec![response.clone(), query.clone()], 1));
+        cosines.narrow(1, 2, 1).reshape(shape)
+            + exact_linear(&self.object_cues, cues.flatten(0, 1) * self.cue_gain).reshape(shape)
+            + exact_product(sought.reshape([batch, shape[1], width]), keys.clone().transpose())
+                / (width as f64).sqrt()
+    }
+
+    /// `[candidates, 1]`: what the `cues` and the network over the `vectors` add to a score.
+    fn correction(&self, cues: Vec<Tensor<B, 2>>, vectors: Vec<Tensor<B, 2>>) -> Tensor<B, 2> {
+        exact_linear(&self.cues, Tensor::cat(cues, 1) * self.cue_gain)
+            + exact_linear(&self.output, relu(linear(&self.hidden, Tensor::cat(vectors, 1))))
     }
 }
 
@@ -143,77 +142,12 @@ impl<B: Backend> Backbone<B> for Siglip<B> {
     }
 
     fn forward(&self, input: &TaskInput<B>) -> Prediction<B> {
-        let ([batch, choices], count, device) =
-            (input.dims(), input.objects.mask.dims()[1], input.device());
-        let candidates = batch * choices;
-        let sentences =
-            unit(input.sentences.clone().expect("this backbone asks for sentences").flatten(0, 1));
-        let objects = self.in_text_space(input.objects.features.clone().flatten(0, 1));
-        let vectors = sentences.dims()[1];
-
-        // `[candidates, sentences, objects]`, of which the response's come last.
-        let by_question = |rows: Tensor<B, 2>| rows.reshape([batch as i32, -1, vectors as i32]);
-        let cosines = unrounded_product(
-            by_question(sentences.clone()),
-            by_question(objects.clone()).transpose(),
-        );
-        let cosines = cosines.reshape([candidates, SENTENCES, count]) * SHARPNESS;
-        let of_response = cosines.clone().narrow(1, 2, 1).reshape([batch, choices, count]);
-
-        let sentences = sentences.reshape([candidates, SENTENCES * vectors]);
-        let sentence = |index| sentences.clone().narrow(1, index * vectors, vectors);
-        let project =
-            |layer, rows| linear(layer, dropout(&self.dropout, rows * (vectors as f64).sqrt()));
-        let response = project(&self.response, sentence(2));
-        let query = project(&self.query, sentences.clone().narrow(1, 0, 2 * vectors));
-        let width = query.dims()[1];
-        let keys = project(&self.object, objects).reshape([batch, count, width]);
-
-        let tags = input.candidates.iter().flat_map(|candidate| cues::of_objects(candidate, count));
-        let tags = Tensor::from_data(
-            TensorData::new(tags.collect(), [candidates, count, OBJECT_CUES]),
-            &device,
-        );
-        let of_objects = Tensor::cat(vec![cosines.swap_dims(1, 2), tags.clone()], 2).flatten(0, 1)
-            * self.cue_gain;
-        let sought = linear(&self.matcher, Tensor::cat(vec![response.clone(), query.clone()], 1));
-        let logits = of_response.clone()
-            + exact_linear(&self.object_cues, of_objects).reshape([batch, choices, count])
-            + exact_product(sought.reshape([batch, choices, width]), keys.clone().transpose())
-                / (width as f64).sqrt();
-        let maps = masked_softmax(logits, input.objects.mask.clone().unsqueeze_dim(1));
-
-        let whole = of_response.clone().narrow(2, 0, 1).reshape([candidates, 1]);
-        let attended = (maps.clone() * of_response.clone()).sum_dim(2).reshape([candidates, 1]);
-        let real = input.objects.mask.clone().float().unsqueeze_dim(1);
-        let mean =
-            ((of_response * real.clone()).sum_dim(2) / real.sum_dim(2)).reshape([candidates, 1]);
-        let anywhere =
-            (sentence(2) * self.in_text_space(self.typical_image.val())).sum_dim(1) * SHARPNESS;
-        let like = |index| (sentence(2) * sentence(index)).sum_dim(1) * TEXT_SHARPNESS;
-        let of_text = input.candidates.iter().flat_map(cues::of_text).collect();
-        let of_text = Tensor::from_data(TensorData::new(of_text, [candidates, TEXT_CUES]), &device);
-        let cues = Tensor::cat(
-            vec![
-                whole.clone(),
-                anywhere,
-                attended - whole.clone(),
-                mean - whole.clone(),
-                like(0),
-                like(1),
-                cues::size_of_new_tags(tags, input.objects.boxes.clone()),
-                of_text,
-            ],
-            1,
-        );
-
-        let seen = exact_product(maps.clone(), keys).reshape([candidates, width]);
-        let joined =
-            Tensor::cat(vec![response.clone(), response.clone() * query, response * seen], 1);
-        let scores = whole
-            + exact_linear(&self.cues, cues * self.cue_gain)
-            + exact_linear(&self.output, relu(linear(&self.hidden, joined)));
-        Prediction::new(scores.reshape([batch, choices])).with_maps(maps.unsqueeze_dim(2))
+        let embedded = self.embed(input);
+        let (scores, maps) = match &self.gates {
+            Some(gates) => self.score_gated(gates, embedded, input),
+            None => self.score_ungated(embedded, input),
+        };
+        Prediction::new(scores.reshape(input.dims())).with_maps(maps.unsqueeze_dim(2))
     }
 }
 

@@ -1,5 +1,6 @@
 //! One question of the user's own.
 
+mod effects;
 mod picture;
 mod question;
 
@@ -18,6 +19,7 @@ use super::results::tie;
 use crate::inputs::{CheckedSplit, DataLoader, Features, reads_outlines};
 use crate::settings::{ObjectSettings, TextInput};
 use crate::{ObjectDetector, Trained, Verdict};
+pub use effects::Effects;
 pub use question::Question;
 
 /// What a model has made of a [`Question`].
@@ -29,6 +31,8 @@ pub struct Reply {
     pub rationales: Option<Verdict>,
     /// The objects that the model saw, in the order of their tags.
     pub objects: Vec<Object>,
+    /// What hiding each of them changes, if the question [asked for that](Question::with_effects).
+    pub effects: Option<Effects>,
     question: Question,
     image: AnnotatedImage,
 }
@@ -109,8 +113,16 @@ impl<B: Backend, M: Backbone<B>> Trained<B, M> {
 
         image.regions.truncate(1 + self.settings.objects.max_objects);
         let objects = record.objects.iter().zip(&image.regions[1..]);
-        let objects = objects.map(|(name, &corners)| Object::new(name, corners)).collect();
-        Ok(Reply { answers, rationales, objects, question, image })
+        let objects = Vec::from_iter(objects.map(|(name, &corners)| Object::new(name, corners)));
+        let measure = || {
+            let on = |task, verdict| self.on(&loader).effects(task, verdict, objects.len());
+            anyhow::Ok(Effects {
+                answer: on(Task::Answer, &answers)?,
+                rationale: rationales.as_ref().map(|verdict| on(task, verdict)).transpose()?,
+            })
+        };
+        let effects = question.wants_effects.then(measure).transpose()?;
+        Ok(Reply { answers, rationales, objects, effects, question, image })
     }
 
     /// The question as a dataset's record, with its image and the boxes that the run is used to.

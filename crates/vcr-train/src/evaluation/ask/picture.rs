@@ -1,4 +1,4 @@
-//! A reply's attention, drawn on its image.
+//! What mattered to a reply, drawn on its image.
 
 use std::path::Path;
 
@@ -14,11 +14,55 @@ use crate::drawing::{Area, HEAT, draw_box, font, save};
 const PANEL_SIDE: u32 = 720;
 const MARGIN: u32 = 12;
 const LINE: u32 = 30;
-const LABELLED_FROM: f64 = 0.08;
+/// A box is marked from this share of the attention, or from this effect.
+const LEAST_ATTENTION: f64 = 0.08;
+const LEAST_EFFECT: f64 = 0.01;
+
+/// What one panel says about the objects.
+struct Shading {
+    /// For each, from 0 to 1.
+    strengths: Vec<f64>,
+    /// For each that stands out.
+    labels: Vec<Option<String>>,
+    legend: String,
+}
+
+impl Shading {
+    fn of_attention(verdict: &Verdict, objects: usize) -> Self {
+        let map = verdict.picked_map();
+        let strengths = map.map_or(vec![0.0; objects], |map| map[1..=objects].to_vec());
+        let label =
+            |&share: &f64| (share >= LEAST_ATTENTION).then(|| format!("{:.0} %", 100.0 * share));
+        let legend = |map: &[f64]| {
+            format!("; {:.0} % of its attention is on the whole image", 100.0 * map[0])
+        };
+        Self {
+            labels: strengths.iter().map(label).collect(),
+            strengths,
+            legend: map.map(legend).unwrap_or_default(),
+        }
+    }
+
+    fn of_effects(effects: &[f64], is_written: bool) -> Self {
+        let largest = effects.iter().copied().fold(LEAST_EFFECT, f64::max);
+        let label = |&fall: &f64| (fall >= LEAST_EFFECT).then(|| format!("−{:.0}", 100.0 * fall));
+        let labels = Vec::from_iter(effects.iter().map(label));
+        let legend = if labels.iter().all(Option::is_none) {
+            "; hiding any one object hardly lowers that"
+        } else if is_written {
+            "; boxes show the % of its odds lost without them"
+        } else {
+            "; boxes show the points lost without them"
+        };
+        let strengths = effects.iter().map(|fall| fall.max(0.0) / largest).collect();
+        Self { strengths, labels, legend: legend.into() }
+    }
+}
 
 impl Reply {
-    /// Writes a picture with the boxes shaded by the attention of the answer, and beside it by that
-    /// of the rationale. It is a JPEG or a WebP if `path` says so, and otherwise a PNG.
+    /// Writes a picture for the answer, and beside it one for the rationale. The boxes are shaded by
+    /// their [`effects`](Self::effects) if those were measured, and otherwise by attention. It is a
+    /// JPEG or a WebP if `path` says so, and otherwise a PNG.
     pub fn draw(&self, path: &Path) -> Result<()> {
         let rationale = self
             .rationales
@@ -41,17 +85,22 @@ impl Reply {
             let page = BitMapBackend::with_buffer(&mut sheet, size).into_drawing_area();
             write_line(&page, &self.question.text, (MARGIN, MARGIN), size.0 - 2 * MARGIN)?;
             for (panel, (kind, verdict, text)) in panels.into_iter().enumerate() {
-                self.shade(&page.clone().shrink((left(panel), top), photo.dimensions()), verdict)?;
-                let mut facts = match &verdict.probabilities[..] {
-                    [_] => format!("{kind}, written by the model"),
-                    shares => format!("{kind}, {:.0} % likely", 100.0 * shares[verdict.pick()]),
+                let is_written = verdict.probabilities.len() == 1;
+                let effects = self
+                    .effects
+                    .as_ref()
+                    .and_then(|effects| [Some(&effects.answer), effects.rationale.as_ref()][panel]);
+                let shading = match effects {
+                    Some(effects) => Shading::of_effects(effects, is_written),
+                    None => Shading::of_attention(verdict, self.objects.len()),
                 };
-                if let Some(map) = verdict.picked_map() {
-                    facts += &format!(
-                        "; {:.0} % of its attention is on the whole image",
-                        100.0 * map[0]
-                    );
-                }
+                self.shade(&page.clone().shrink((left(panel), top), photo.dimensions()), &shading)?;
+                let facts = if is_written {
+                    format!("{kind}, written by the model{}", shading.legend)
+                } else {
+                    let share = 100.0 * verdict.probabilities[verdict.pick()];
+                    format!("{kind}, {share:.0} % likely{}", shading.legend)
+                };
                 write_line(&page, text, (left(panel), bottom + MARGIN), PANEL_SIDE)?;
                 page.draw_text(
                     &facts,
@@ -64,17 +113,16 @@ impl Reply {
         save(&sheet, path)
     }
 
-    fn shade(&self, area: &Area, verdict: &Verdict) -> Result<()> {
+    fn shade(&self, area: &Area, shading: &Shading) -> Result<()> {
         let scale = area.dim_in_pixel().0 as f32 / self.image.pixels.width() as f32;
-        let weight = |object: usize| verdict.picked_map().map_or(0.0, |map| map[1 + object]);
-        let mut objects: Vec<_> = (0..self.image.regions.len() - 1).collect();
+        let weight = |object: usize| shading.strengths[object];
+        let mut objects: Vec<_> = (0..self.objects.len()).collect();
         objects.sort_by(|&a, &b| weight(a).total_cmp(&weight(b)));
         for object in objects {
             let [x1, y1, x2, y2] = self.image.regions[1 + object].map(|at| (at * scale) as i32);
-            let (colour, thickness, label) = if weight(object) >= LABELLED_FROM {
-                (HEAT, 3, format!("[{object}] {:.0} %", 100.0 * weight(object)))
-            } else {
-                (WHITE, 1, format!("[{object}]"))
+            let (colour, thickness, label) = match &shading.labels[object] {
+                Some(label) => (HEAT, 3, format!("[{object}] {label}")),
+                None => (WHITE, 1, format!("[{object}]")),
             };
             area.draw(&Rectangle::new(
                 [(x1, y1), (x2, y2)],

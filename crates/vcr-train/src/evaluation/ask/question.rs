@@ -23,6 +23,7 @@ pub struct Question {
     pub(super) answers: Vec<String>,
     pub(super) rationales: Vec<String>,
     pub(super) wants_reason: bool,
+    pub(super) wants_effects: bool,
     /// The image with the names of its boxes, if it has been read.
     loaded: Option<(AnnotatedImage, Vec<String>)>,
 }
@@ -40,6 +41,7 @@ impl Question {
             answers: owned(answers),
             rationales: Vec::new(),
             wants_reason: answers.is_empty(),
+            wants_effects: false,
             loaded: None,
         }
     }
@@ -54,6 +56,11 @@ impl Question {
         self.objects.extend(objects);
         self.has_boxes |= !self.objects.is_empty();
         self
+    }
+
+    /// Also measures the [`Effects`](crate::Effects) of hiding each object, at a pass for each.
+    pub fn with_effects(self) -> Self {
+        Self { wants_effects: true, ..self }
     }
 
     /// Adds the objects that `detector` finds.
