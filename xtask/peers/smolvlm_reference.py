@@ -43,7 +43,7 @@ ASKED = [
     "Why is the {} like this?",
 ]
 HEADS = [[0, 1], [1, 0], [1, 3]]
-RANK, ALPHA, TEMPERATURE = 2, 6, 8
+RANK, ALPHA, TEMPERATURE, BEAMS = 2, 6, 8, 4
 
 
 def write_tiny(folder: Path) -> None:
@@ -124,10 +124,37 @@ class Reference:
         score = (found.sum() - self.reply(texts[-1:], "positions")[0].sum()) / TEMPERATURE
         return score, smolvlm.on_objects(attention, self.covered)
 
-    def generate(self, question: str, most: int) -> str:
+    def letters(self, turns: list[str], choices: list[str]) -> tuple[Tensor, Tensor]:
+        """Each choice's score and maps, from one whole prompt for each rotation of their list."""
+        query, texts = (
+            [smolvlm.write(spans(text), "positions", self.boxes)[0] for text in part]
+            for part in (turns, choices)
+        )
+        query[0] = f"Question: {query[0]}"
+        prompt = smolvlm.prompt(self.tokenizer, query, len(self.image))
+        before, end, after = prompt.rpartition(SPECIAL[1])
+        order = sorted(texts, key=lambda text: self.ids(f" {text}").tolist())
+        scores, maps = dict.fromkeys(texts, 0.0), {}
+        for _ in texts:
+            listed = dict(zip("ABCD", order, strict=False))
+            lines = "".join(f"\n{letter}. {text}" for letter, text in listed.items())
+            ids = self.ids(f"{before}\nChoices:{lines}\nAnswer with the letter.{end}{after} Answer:")
+            output = self.network(ids, pixel_values=self.pixels, output_attentions=True)
+            for letter, text in listed.items():
+                scores[text] += output.logits[0, -1].log_softmax(0)[self.ids(f" {letter}")[0, -1]]
+            start = self.ids(f"{before}\nChoices:\nA.").shape[1]
+            rows = slice(start, start + self.ids(f" {order[0]}").shape[1])
+            is_image = ids[0] == self.tokenizer.convert_tokens_to_ids(smolvlm.IMAGE)
+            weights = torch.stack([output.attentions[layer][0, head] for layer, head in HEADS])
+            maps[order[0]] = smolvlm.on_objects(weights[:, rows, is_image].sum(1), self.covered)
+            order.append(order.pop(0))
+        means = torch.tensor([scores[text] / len(texts) for text in texts])
+        return means / (2 * TEMPERATURE), torch.stack([maps[text] for text in texts])
+
+    def generate(self, question: str, most: int, beams: int = 1) -> str:
         ids = self.ids(smolvlm.prompt(self.tokenizer, [question], len(self.image)))
         options = {"do_sample": False, "max_new_tokens": most, "eos_token_id": self.end}
-        written = self.network.generate(ids, pixel_values=self.pixels, **options)
+        written = self.network.generate(ids, pixel_values=self.pixels, num_beams=beams, **options)
         return str(self.tokenizer.decode(written[0, ids.shape[1] :], True)).strip()
 
 
@@ -172,6 +199,8 @@ def main() -> None:
     questions = [form.format(thing) for thing in THINGS for form in ASKED]
     questions, most = (questions, 48) if arguments.pretrained else (questions[:3], 12)
     with torch.no_grad():
+        tasks = zip([[QUESTION], [QUESTION, CHOICES[0][0]]], CHOICES, strict=True)
+        letters = [reference.letters(turns, choices) for turns, choices in tasks]
         expected = {
             "objects": [kind for kind, _ in OBJECTS],
             "boxes": (reference.boxes[1:] * torch.tensor(picture.size * 2)).tolist(),
@@ -188,6 +217,8 @@ def main() -> None:
             ],
             "most_tokens": most,
             "greedy": [[question, reference.generate(question, most)] for question in questions],
+            "beams": [BEAMS, [[q, reference.generate(q, most, BEAMS)] for q in questions[:5]]],
+            "letters": [[part.flatten().tolist() for part in task] for task in letters],
         }
     expected |= with_gradient(reference, out)
     (out / "expected.json").write_text(json.dumps(expected) + "\n")

@@ -14,7 +14,7 @@ use vcr_data::store::f16;
 use vcr_data::{AnnotatedImage, Record, Task, Vocabulary};
 use vcr_models::Backbone;
 use vcr_models::encoders::{ImageEncoder, ImageTokenizer};
-use vcr_models::smolvlm::{IMAGE_TOKENS, Smolvlm, SmolvlmConfig, Tags};
+use vcr_models::smolvlm::{IMAGE_TOKENS, Scoring, Smolvlm, SmolvlmConfig, Tags};
 
 #[derive(serde::Deserialize)]
 struct Expected {
@@ -27,6 +27,9 @@ struct Expected {
     log_likelihoods: Vec<(Tags, Vec<Vec<f32>>)>,
     most_tokens: usize,
     greedy: Vec<[String; 2]>,
+    beams: (usize, Vec<[String; 2]>),
+    /// Each task's scores and maps, without adapters and with tags as positions.
+    letters: [[Vec<f32>; 2]; 2],
     /// With the adapters, and tags as positions.
     scores: Vec<f32>,
     maps: Vec<f32>,
@@ -51,8 +54,10 @@ impl Reference {
     }
 
     fn model<B: Backend>(&self, tags: Tags) -> Smolvlm<B> {
-        let mut config = self.expected.model.clone();
-        config.tags = tags;
+        self.load(SmolvlmConfig { tags, ..self.expected.model.clone() })
+    }
+
+    fn load<B: Backend>(&self, config: SmolvlmConfig) -> Smolvlm<B> {
         config.load(&self.folder.join("smolvlm"), &Default::default()).unwrap()
     }
 
@@ -86,7 +91,17 @@ impl Reference {
 
     /// Returns the number of the image's tokens.
     fn check_inference<B: Backend>(&self) -> usize {
-        let Expected { question, image, log_likelihoods, greedy, most_tokens, .. } = &self.expected;
+        let Expected {
+            question,
+            image,
+            log_likelihoods,
+            greedy,
+            beams,
+            letters,
+            most_tokens,
+            model: config,
+            ..
+        } = &self.expected;
         let tower =
             ImageTokenizer::<B>::load(&self.folder.join("smolvlm"), &Default::default()).unwrap();
         let (tokens, rows) =
@@ -107,16 +122,26 @@ impl Reference {
             assert_within(&format!("{tags:?}"), gap(&found(&tokens), &expected), 1e-3);
             assert_within("  through a store's f16", gap(&found(&stored), &expected), 1e-2);
         }
-        let model = self.model::<B>(Tags::Names);
-        for [question, text] in greedy {
-            let [input, _] = self.inputs(question, &tokens, rows);
-            assert_eq!(
-                model.generate(&input, *most_tokens).unwrap(),
-                [text.as_str()],
-                "{question}"
-            );
+        for (beams, texts) in [(1, greedy), (beams.0, &beams.1)] {
+            let model =
+                self.load::<B>(SmolvlmConfig { tags: Tags::Names, beams, ..config.clone() });
+            for [question, text] in texts {
+                let [input, _] = self.inputs(question, &tokens, rows);
+                assert_eq!(
+                    model.generate(&input, *most_tokens).unwrap(),
+                    [text.as_str()],
+                    "{question}"
+                );
+            }
+            println!("{} texts with {beams} beams are the same", texts.len());
         }
-        println!("{} greedy texts are the same", greedy.len());
+        let (tags, scoring) = (Tags::Positions, Scoring::Letters);
+        let model = self.load::<B>(SmolvlmConfig { tags, scoring, ..config.clone() });
+        for (input, [scores, maps]) in self.inputs(question, &tokens, rows).iter().zip(letters) {
+            let found = model.forward(input);
+            assert_within("letters' scores", gap(&values(found.scores), scores), 1e-4);
+            assert_within("letters' maps", gap(&values(found.maps.unwrap()), maps), 1e-3);
+        }
         rows
     }
 
@@ -228,4 +253,50 @@ fn a_hidden_object_is_covered_in_the_image() {
     assert!(gap(&scores(&hidden), &scores(&input)) > 1e-3);
     hidden.objects.hidden = vec![None];
     assert!(gap(&scores(&hidden), &scores(&input)) < 1e-6);
+}
+
+#[test]
+fn per_token_scores_are_the_likelihoods_over_the_choices_mean_length() {
+    let reference = Reference::tiny();
+    let [input, _] = reference.inputs::<Flex>("Why?", &reference.expected.image, 9);
+    let model = |scoring| reference.load(SmolvlmConfig { scoring, ..Default::default() });
+    let [sums, per_token] =
+        [Scoring::Likelihood, Scoring::PerToken].map(|own| model(own).forward(&input).scores);
+    let replies = model(Scoring::Likelihood).log_likelihoods(&input);
+    let length =
+        replies.iter().map(|reply| reply.len() - 1).sum::<usize>() as f32 / replies.len() as f32;
+    assert_within("scores", gap(&values(per_token), &values(sums / length)), 1e-6);
+}
+
+#[test]
+fn letters_teach_the_same_writing_as_likelihoods() {
+    let reference = Reference::tiny();
+    let [_, input] = reference.inputs::<Autodiff<Flex>>("Why?", &reference.expected.image, 9);
+    let [likelihood, letters] = [Scoring::Likelihood, Scoring::Letters].map(|scoring| {
+        let model = reference.load(SmolvlmConfig { scoring, ..Default::default() });
+        values(model.forward(&input).writing_losses.unwrap())
+    });
+    assert_within("losses", gap(&letters, &likelihood), 1e-3);
+}
+
+#[test]
+fn the_measured_head_is_the_one_that_is_most_on_the_tagged_boxes() {
+    let mut reference = Reference::tiny();
+    reference.expected.choices[0] = ["[0] is", "a [1]", "it is [2]"].map(String::from).into();
+    let [input, other] = reference.inputs::<Flex>("Why?", &reference.expected.image, 9);
+    let model = reference.load::<Flex>(SmolvlmConfig { heads: 1, ..Default::default() });
+    let maps = model.clone().with_every_head().forward(&input).maps.unwrap();
+    let shares = (0..3).map(|choice| {
+        let boxes = maps.clone().narrow(1, choice, 1).narrow(3, 1, 3);
+        boxes.clone().narrow(3, choice, 1) / boxes.sum_dim(3)
+    });
+    let best: i64 = shares.reduce(Tensor::add).unwrap().argmax(2).into_scalar().elem();
+    let expected = [model.every_head()[best as usize]];
+
+    // They travel with the weights, whatever the first input after that.
+    let record = model.calibrate(&mut std::iter::once(input)).into_record();
+    let loaded = reference
+        .load::<Flex>(SmolvlmConfig { heads: 1, ..Default::default() })
+        .load_record(record);
+    assert_eq!(loaded.heads(&other), expected);
 }

@@ -57,7 +57,7 @@ pub fn all(on_gpu: bool) -> Vec<Workload> {
     let smolvlm = |name, shares_prefix| Workload {
         batch: on_gpu.then_some(32),
         shares_prefix,
-        ..row(name, Work::Train, "smolvlm-256m", [8, 320])
+        ..row(name, Work::Train, SMOLVLM, [8, 320])
     };
     vec![
         row("train-vanilla", Work::Train, "vanilla", [480, 4800]),
@@ -70,12 +70,16 @@ pub fn all(on_gpu: bool) -> Vec<Workload> {
         smolvlm("train-smolvlm-shared", true),
         row("eval-vanilla", Work::Eval, "vanilla", [768, 7680]),
         row("eval-uniter", Work::Eval, "uniter", [48, 2400]),
-        row("write-smolvlm", Work::Write, "smolvlm-256m", [72, 1152]),
+        row("write-smolvlm", Work::Write, SMOLVLM, [72, 1152]),
         row("prepare-words", Work::Words, "vanilla", [64, 3200]),
         row("prepare-regions", Work::Regions, "vanilla", [64, 640]),
         row("prepare-siglip", Work::Siglip, "siglip", [24, 1600]),
     ]
 }
+
+const SMOLVLM: &str = "smolvlm-256m";
+/// What SmolVLM's peer computes: the maps of named heads, and greedy text.
+const AS_THE_PEER: [&str; 2] = ["model.maps=[[14,3],[15,7],[16,1],[23,2]]", "model.beams=1"];
 
 #[derive(Serialize, Deserialize)]
 pub struct Request {
@@ -89,6 +93,9 @@ impl Workload {
     pub fn lay_out(&self, folder: &Path, changes: &[String]) -> Result<Request> {
         let mut settings = Settings::preset(self.preset)?;
         settings.train.batch = self.batch.unwrap_or(settings.train.batch);
+        if self.preset == SMOLVLM {
+            settings = crate::changed(settings, AS_THE_PEER)?;
+        }
         settings = generated::with_smolvlm(crate::changed(settings, changes)?, folder)?;
 
         let (mut dataset, encoder) = (Dataset::of(self.questions), folder.join("encoder"));

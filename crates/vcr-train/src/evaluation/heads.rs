@@ -2,6 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 use burn::prelude::*;
+use itertools::Itertools;
 use serde::Serialize;
 use vcr_data::batch::{Batch, Piece, TaskInput};
 use vcr_models::{Backbone, Model, smolvlm::Smolvlm};
@@ -65,8 +66,7 @@ impl<B: Backend> Trained<B> {
         let Model::Smolvlm(first) = &self.networks.list[0] else {
             bail!("only a language model such as `smolvlm` has heads to choose from");
         };
-        let pairs = first.clone().with_every_head().heads().to_vec();
-        let own = Vec::from_iter((0..pairs.len()).filter(|&at| first.heads().contains(&pairs[at])));
+        let pairs = first.every_head();
         let loader = self.labelled(source)?;
         let records = loader.examples.split().records();
         let questions = most.clamp(1, records.len());
@@ -76,6 +76,9 @@ impl<B: Backend> Trained<B> {
             let mut asked = Vec::from_iter(group.iter().map(|_| Vec::new()));
             for (task, input, labels) in batch.into_backend::<B>(&self.device).tasks() {
                 let Model::Smolvlm(network) = self.networks.for_task(task) else { continue };
+                let own = Vec::from_iter(
+                    pairs.iter().positions(|pair| network.heads(input).contains(pair)),
+                );
                 let found = measure(&network.clone().with_every_head(), input, &own);
                 let labels = labels.to_data();
                 for (index, ((pick, choices), label)) in
@@ -140,7 +143,7 @@ fn measure<B: Backend>(
     let scores: Vec<f64> = prediction.scores.into_data().iter().collect();
     let maps: Vec<f64> = prediction.maps.expect("it has maps").into_data().iter().collect();
     let mut found = Vec::from_iter(scores.chunks(choices).map(|scores| (top(scores), Vec::new())));
-    let per_choice = maps.chunks(network.heads().len() * width).zip(&input.candidates);
+    let per_choice = maps.chunks(network.heads(input).len() * width).zip(&input.candidates);
     for (index, (maps, candidate)) in per_choice.enumerate() {
         // The whole image comes first, and is no box.
         let boxes = &input.objects.corners[index / choices][1..];

@@ -19,6 +19,11 @@ pub struct Verdict {
 }
 
 impl Verdict {
+    /// What a model has written is its task's only choice.
+    pub(crate) fn is_of_written_text(&self) -> bool {
+        self.probabilities.len() == 1
+    }
+
     /// The first most probable choice.
     pub fn pick(&self) -> usize {
         top(&self.probabilities)

@@ -7,10 +7,11 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use vcr_data::{BoxOrigin, DefaultBoxes, Split, Vocabulary};
 use vcr_models::ModelConfig;
+use vcr_models::smolvlm::SmolvlmConfig;
 
 use super::{CONFIG, Inputs, Run};
 use crate::Settings;
-use crate::settings::ObjectSettings;
+use crate::settings::{Align, ObjectSettings};
 
 /// Versions 1 and 2 have not recorded what kind of data they saw. Their dataset shows it, and where
 /// that is gone, a run without rationales has most likely seen a plain one without objects.
@@ -38,8 +39,19 @@ pub fn inputs(mut inputs: Inputs, settings: &Settings) -> Inputs {
 /// A preset as the release of version 2 had it. Its studies have not recorded theirs.
 pub fn preset_of_version_2(mut preset: Settings) -> Settings {
     (preset.train.use_explanations, preset.train.writing_weight) = (false, 0.0);
-    if let ModelConfig::Siglip(head) = &mut preset.model {
-        head.gated = false;
+    if preset.preset == "scenes-uniter" {
+        preset.align.similarity = Align::Dot;
+    }
+    match &mut preset.model {
+        ModelConfig::Siglip(head) => head.gated = false,
+        ModelConfig::Smolvlm(model) => {
+            let maps = match &*preset.preset {
+                "smolvlm-256m" => [[14, 3], [15, 7], [16, 1], [23, 2]],
+                _ => [[14, 7], [10, 1], [17, 3], [18, 4]],
+            };
+            *model = SmolvlmConfig { maps: maps.into(), ..SmolvlmConfig::default() };
+        }
+        _ => {}
     }
     preset
 }

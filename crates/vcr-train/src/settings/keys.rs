@@ -27,7 +27,7 @@ pub fn binds(key: &str) -> Binds {
         | ("train", "micro_batch" | "micro_tokens" | "fit_micro_batch")
         | ("text", "store_features") => Binds::Machine,
         ("train", "epochs" | "steps" | "patience" | "precision") => Binds::Extent,
-        ("model", "maps") => Binds::Training,
+        ("model", "maps" | "beams" | "length_penalty") => Binds::Training,
         ("model", name) if name.ends_with("dropout") || name.ends_with("loss") => Binds::Outputs,
         ("objects", _) | ("text", "max_pieces") => Binds::Outputs,
         ("model", _) | ("text", "input") | ("train", "share_networks") => Binds::Weights,

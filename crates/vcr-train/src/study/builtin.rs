@@ -68,11 +68,14 @@ pub fn controls(base: &Settings, names_evidence: bool) -> Design {
     };
     let rates = TUNED_FACTORS.map(|factor| factor * base.optimizer.learning_rate);
     let tune = [("optimizer.learning_rate".into(), rates.to_vec().into())].into_iter().collect();
+    let unaligned = Variant { tune, ..row("none", "none") };
+    let mut text_only = Variant { name: "text only".into(), ..unaligned.clone() };
+    text_only.set.insert("objects.encoder".into(), "none".into());
     let mut shuffled =
         row("shuffled partner", if base.align.similarity == Align::Rank { "rank" } else { "dot" });
     shuffled.set.insert("align.shuffle_partner".into(), true.into());
     let mut variants = vec![
-        Variant { tune, ..row("none", "none") },
+        unaligned,
         row("Dot", "dot"),
         row("Rank", "rank"),
         shuffled,
@@ -80,6 +83,10 @@ pub fn controls(base: &Settings, names_evidence: bool) -> Design {
     ];
     if names_evidence {
         variants.push(row("taught the evidence", "evidence"));
+    }
+    // Some backbones cannot do without an image.
+    if base.clone().with("objects.encoder", "none").is_ok_and(|blind| blind.validate().is_ok()) {
+        variants.push(text_only);
     }
     Design { variants, ..Design::default() }
 }

@@ -42,17 +42,19 @@ fn every_control_is_tuned_alike_on_seeds_and_scenes_that_it_is_not_reported_on()
     let study = format!(
         "study controls --scenes hard --sizes 16 6 6 --seeds 2 --first-seed 5 --tuning-seeds 1 --faithfulness {QUICK}"
     );
-    assert_eq!(counts(&sandbox.json(&format!("{study} --shard 0/2"))), [9, 0]);
+    assert_eq!(counts(&sandbox.json(&format!("{study} --shard 0/2"))), [11, 0]);
     let findings = sandbox.json(&study);
-    assert_eq!(counts(&findings), [9 + 12, 9]);
+    assert_eq!(counts(&findings), [10 + 14, 11]);
     assert!(findings["rows"][1]["scores"]["faithfulness"]["mean"].is_f64());
     assert!(findings["rows"][1]["differences"]["consistency"]["interval"].is_array());
-    assert_eq!(column(&sandbox, "study/runs.csv", "seed"), ["5", "6"].repeat(6));
+    assert_eq!(column(&sandbox, "study/runs.csv", "seed"), ["5", "6"].repeat(7));
+
+    assert_eq!(findings["rows"][6]["variant"], "text only");
 
     let [scores, chosen, folders] =
         ["val_score", "chosen", "candidate"].map(|name| column(&sandbox, "study/tuning.csv", name));
     let reported = column(&sandbox, "study/runs.csv", "folder");
-    assert_eq!(scores.len(), 6 * 3);
+    assert_eq!(scores.len(), 7 * 3);
     for (variant, scores) in scores.chunks(3).enumerate() {
         let best = 3 * variant
             + scores.iter().position(|score| Some(score) == scores.iter().max()).unwrap();

@@ -81,3 +81,22 @@ fn a_run_from_before_the_gates_resumes_with_the_command_that_began_it() {
     assert!(!sandbox.weights("run/latest.safetensors").keys().any(|name| name.contains("gates")));
     assert_eq!(sandbox.lines("run/metrics.jsonl").pop().unwrap()["epoch"], 2);
 }
+
+#[test]
+fn a_trained_head_picks_the_rationale_that_fits_the_given_answer() {
+    let sandbox = with_models(Sandbox::new());
+    sandbox.train("run", &format!("{SIGLIP} --epochs 1"));
+    sandbox.edit_split("val", |records| {
+        let choices = json!([["red"], ["a", "blue", "square"], ["person"], ["is", "left"]]);
+        for record in records {
+            (record["answer_choices"], record["rationale_choices"]) =
+                (choices.clone(), choices.clone());
+        }
+    });
+    for row in sandbox.predict().values() {
+        for (answer, rationales) in row[4..].chunks(4).enumerate() {
+            let under_others = row[4..].chunks(4).map(|other| other[answer]);
+            assert_eq!(under_others.fold(0.0, f64::max), rationales[answer], "{row:?}");
+        }
+    }
+}

@@ -32,7 +32,9 @@ fn it_learns_with_each_kind_of_tag_and_stores_only_its_adapters() {
     });
     assert!(first_losses[0] != first_losses[1] && first_losses[0] != first_losses[2]);
     let weights = sandbox.weights("names/best.safetensors");
-    assert!(weights.len() == 16 && weights.keys().all(|name| name.starts_with("shared.adapters.")));
+    let others =
+        Vec::from_iter(weights.keys().filter(|name| !name.starts_with("shared.adapters.")));
+    assert!(weights.len() == 17 && others == ["shared.measured.chosen"]);
 }
 
 #[test]
@@ -143,6 +145,27 @@ fn heads_counts_the_hits_that_the_dumped_maps_have() {
 }
 
 #[test]
+fn a_run_keeps_the_heads_that_it_has_measured() {
+    let sandbox = Sandbox::with_model(SMOLVLM);
+    let options =
+        "--preset smolvlm --model smolvlm --set schedule.kind=constant --set model.heads=2";
+    let chosen = |epochs: &str| {
+        sandbox.train("run", &format!("{options} {epochs}"));
+        sandbox.weights("run/latest.safetensors").remove("shared.measured.chosen").unwrap().1
+    };
+    let heads = chosen("--epochs 1");
+    assert_eq!(chosen("--epochs 2 --resume"), heads);
+    sandbox.json("eval run --dump measured.jsonl");
+    let (config, named) =
+        (sandbox.read("run/config.toml"), Vec::from_iter(heads.iter().map(|&at| at as usize)));
+    assert!(config.contains("maps = []"));
+    let named = format!("maps = {:?}", Vec::from_iter(named.chunks(2)));
+    sandbox.write("run/config.toml", config.replace("maps = []", &named));
+    sandbox.json("eval run --dump named.jsonl");
+    assert_eq!(sandbox.read("named.jsonl"), sandbox.read("measured.jsonl"));
+}
+
+#[test]
 fn export_writes_each_networks_adapters_and_overwrites_nothing() {
     let sandbox = Sandbox::trained(SMOLVLM);
     assert!(sandbox.log("export run --out tokens").contains("--peft"));
@@ -189,6 +212,8 @@ fn a_wrong_or_changed_model_is_refused_by_name() {
     for (change, words) in [
         ("model.maps=[[2,0]]", "2 layers"),
         ("model.rank=0", "model.rank"),
+        ("model.heads=9", "model.heads"),
+        ("model.beams=0", "model.beams"),
         ("objects.encoder=pixels", "text.model"),
         ("text.input=pieces", "chat"),
     ] {

@@ -66,14 +66,15 @@ impl SiglipConfig {
                 .with_initializer(Initializer::Zeros)
                 .init(device)
         };
+        let statistic =
+            |width| Param::from_tensor(Tensor::zeros([1, width], device)).set_require_grad(false);
         let (joined, cues) = if self.gated { (2, gated::CUES) } else { (3, ungated::CUES) };
         Ok(Siglip {
             // Without a bias, a model that sees no image starts with equal scores.
             adapter: (shape.object_width != vectors).then(|| {
                 LinearConfig::new(shape.object_width, vectors).with_bias(false).init(device)
             }),
-            typical_image: Param::from_tensor(Tensor::zeros([1, shape.object_width], device))
-                .set_require_grad(false),
+            typical_image: statistic(shape.object_width),
             dropout: DropoutConfig::new(self.dropout).init(),
             response: random(vectors, width),
             query: random(2 * vectors, width),
@@ -83,7 +84,10 @@ impl SiglipConfig {
             hidden: random(joined * width, width),
             output: zeros(width, 1),
             cues: zeros(cues, 1),
-            gates: self.gated.then(|| zeros(width, 2 * SENTENCES)),
+            gates: self.gated.then(|| gated::Gates {
+                linear: zeros(width, 2 * SENTENCES),
+                typical_sentence: statistic(vectors),
+            }),
             cue_gain: self.cue_gain,
         })
     }

@@ -13,10 +13,11 @@ use burn::prelude::*;
 use burn::tensor::activation::relu;
 use vcr_data::batch::TaskInput;
 
-use crate::layers::{dropout, exact_linear, exact_product, linear, unrounded_product};
+use crate::layers::{dropout, exact_linear, exact_product, linear, select_rows, unrounded_product};
 use crate::{Backbone, Prediction};
 pub use config::SiglipConfig;
 use cues::OBJECT_CUES;
+use gated::Gates;
 
 /// From a cosine between a text and an image to a logit.
 const SHARPNESS: f64 = 50.0;
@@ -42,15 +43,14 @@ pub struct Siglip<B: Backend> {
     hidden: Linear<B>,
     output: Linear<B>,
     cues: Linear<B>,
-    /// From a response to the weight of each sentence's cosines with an object, and then with the whole image.
-    gates: Option<Linear<B>>,
+    gates: Option<Gates<B>>,
     cue_gain: f64,
 }
 
 /// One task's sentences and objects, as both kinds of head see them.
 struct Embedded<B: Backend> {
-    /// `[candidates, sentences, vector width]`, at length 1. The response comes last.
-    sentences: Tensor<B, 3>,
+    /// Each `[candidates, vector width]`, at length 1.
+    sentences: [Tensor<B, 2>; SENTENCES],
     /// `[candidates, sentences, objects]`, times the sharpness.
     cosines: Tensor<B, 3>,
     /// `[candidates, sentences, 1]`: the same with the typical image.
@@ -68,8 +68,9 @@ struct Embedded<B: Backend> {
 impl<B: Backend> Embedded<B> {
     /// `[candidates, 2]`: the response's cosines with the question and the given answer.
     fn likeness(&self) -> Tensor<B, 2> {
-        let [query, response] = [0..2, 2..3].map(|part| self.sentences.clone().slice_dim(1, part));
-        (query * response).sum_dim(2).flatten(1, 2) * TEXT_SHARPNESS
+        let [question, answer, response] = self.sentences.clone();
+        let cosines = [question, answer].map(|own| (own * response.clone()).sum_dim(1));
+        Tensor::cat(cosines.into(), 1) * TEXT_SHARPNESS
     }
 }
 
@@ -95,19 +96,22 @@ impl<B: Backend> Siglip<B> {
         let anywhere =
             (sentences.clone() * self.in_text_space(self.typical_image.val())).sum_dim(1);
 
-        let side_by_side = sentences.clone().reshape([candidates, SENTENCES * vectors]);
+        // Copies, since the CPU is slow on views with gaps.
+        let sentences = [0, 1, 2].map(|at| {
+            select_rows(sentences.clone(), (0..candidates).map(|own| SENTENCES * own + at))
+        });
         let project =
             |layer, rows| linear(layer, dropout(&self.dropout, rows * (vectors as f64).sqrt()));
         let tags = input.candidates.iter().flat_map(|candidate| cues::of_objects(candidate, count));
         let tags = TensorData::new(tags.collect(), [candidates, count, OBJECT_CUES]);
         Embedded {
-            sentences: sentences.reshape([candidates, SENTENCES, vectors]),
             cosines: cosines.reshape([candidates, SENTENCES, count]) * SHARPNESS,
             anywhere: anywhere.reshape([candidates, SENTENCES, 1]) * SHARPNESS,
-            response: project(&self.response, side_by_side.clone().narrow(1, 2 * vectors, vectors)),
-            query: project(&self.query, side_by_side.narrow(1, 0, 2 * vectors)),
+            response: project(&self.response, sentences[2].clone()),
+            query: project(&self.query, Tensor::cat(sentences[..2].into(), 1)),
             keys: project(&self.object, objects).reshape([batch as i32, count as i32, -1]),
             tags: Tensor::from_data(tags, &input.device()),
+            sentences,
         }
     }
 
@@ -133,12 +137,25 @@ impl<B: Backend> Siglip<B> {
 }
 
 impl<B: Backend> Backbone<B> for Siglip<B> {
-    fn calibrate(self, inputs: &mut dyn Iterator<Item = TaskInput<B>>) -> Self {
-        let images = inputs.map(|input| input.objects.features.narrow(1, 0, 1).flatten(0, 1));
-        let typical_image = self.typical_image.map(|old| {
-            images.fold(old.zeros_like(), |sum, images| sum + unit(images).sum_dim(0)).detach()
+    fn calibrate(mut self, inputs: &mut dyn Iterator<Item = TaskInput<B>>) -> Self {
+        let (mut images, mut sentences, mut count) = (Vec::new(), Vec::new(), 0);
+        for input in inputs {
+            images.push(unit(input.objects.features.narrow(1, 0, 1).flatten(0, 1)).sum_dim(0));
+            // Q→A has no given answer, whose vector is zeros.
+            sentences.extend(input.sentences.map(|own| unit(own.flatten(0, 1)).sum_dim(0)));
+            count += (SENTENCES - 1) * input.candidates.len();
+        }
+        let sum = |old: Tensor<B, 2>, parts: Vec<_>| {
+            parts.into_iter().fold(old.zeros_like(), Tensor::add).detach()
+        };
+        self.typical_image = self.typical_image.map(|old| sum(old, images));
+        self.gates = self.gates.map(|gates| Gates {
+            typical_sentence: gates
+                .typical_sentence
+                .map(|old| sum(old, sentences) / count.max(1) as f64),
+            ..gates
         });
-        Self { typical_image, ..self }
+        self
     }
 
     fn forward(&self, input: &TaskInput<B>) -> Prediction<B> {

@@ -7,14 +7,16 @@ use super::llama::LlamaConfig;
 use crate::layers::{MASKED, exact_product, select_rows, starts};
 
 /// Each sequence has the same room: its prompt padded to the longest, and then what it writes. So no
-/// shape changes from step to step.
+/// shape changes from step to step. Its beams share that room, with a place for each at every step.
+/// A beam sees only its ancestors' places, so nothing is copied when one takes over from another.
 pub struct KeyValueCache<B: Backend> {
     /// For each layer, its keys and its values: `[sequences × key heads, room, head width]`.
     layers: Vec<[Tensor<B, 3>; 2]>,
     prompt_lengths: Vec<usize>,
-    /// The places of the first written token, and of the next one.
+    /// The place of the first written token.
     first: usize,
-    next: usize,
+    steps_taken: usize,
+    beams: usize,
     room: usize,
     heads: usize,
     key_heads: usize,
@@ -28,12 +30,14 @@ impl<B: Backend> KeyValueCache<B> {
         prompt_lengths: Vec<usize>,
         room: usize,
         steps: usize,
+        beams: usize,
     ) -> Self {
         Self {
             layers: Vec::new(),
             prompt_lengths,
-            first: room - steps,
-            next: room - steps,
+            first: room - steps * beams,
+            steps_taken: 0,
+            beams,
             room,
             heads: config.num_attention_heads,
             key_heads: config.key_heads(),
@@ -75,43 +79,56 @@ impl<B: Backend> KeyValueCache<B> {
         })
     }
 
-    /// Makes room for one more token of each sequence. Returns their positions, and the bias that
-    /// hides from them the padding and what is still to come.
-    pub fn advance(&mut self, device: &B::Device) -> (Vec<usize>, Tensor<B, 3>) {
-        let mut bias = Vec::new();
-        for &length in &self.prompt_lengths {
-            let is_seen = |place| place < length || (self.first..=self.next).contains(&place);
-            let row = Vec::from_iter(
-                (0..self.room).map(|place| if is_seen(place) { 0.0 } else { MASKED }),
-            );
-            bias.extend(row.repeat(self.key_heads));
+    /// Makes room for one more token of each beam, whose `lanes` say which beam it was at each step.
+    /// Returns the tokens' positions, and the bias that hides all other places from them.
+    pub fn advance(
+        &mut self,
+        lanes: &[&[usize]],
+        device: &B::Device,
+    ) -> (Vec<usize>, Tensor<B, 3>) {
+        let (mut positions, mut bias) = (Vec::new(), Vec::new());
+        for (&length, lanes) in self.prompt_lengths.iter().zip(lanes.chunks(self.beams)) {
+            let mut rows = vec![MASKED; self.beams * self.room];
+            for (row, lanes) in rows.chunks_mut(self.room).zip(lanes) {
+                row[..length].fill(0.0);
+                for (step, lane) in lanes.iter().enumerate() {
+                    row[self.first + step * self.beams + lane] = 0.0;
+                }
+                positions.push(length + self.steps_taken);
+            }
+            bias.extend(rows.repeat(self.key_heads));
         }
-        let shape = [self.prompt_lengths.len() * self.key_heads, 1, self.room];
-        let positions =
-            self.prompt_lengths.iter().map(|length| length + self.next - self.first).collect();
-        self.next += 1;
+        self.steps_taken += 1;
+        let shape = [lanes.len() * self.key_heads, 1, self.room];
         (positions, Tensor::from_data(TensorData::new(bias, shape), device))
     }
 
-    /// Stores the new tokens of a layer, and returns their contexts, `[sequences, heads × width]`.
+    /// Stores the new tokens of a layer, and returns their contexts, `[sequences × beams, heads × width]`.
     pub fn attend(
         &mut self,
         layer: usize,
         rotated: Tensor<B, 2>,
         bias: &Tensor<B, 3>,
     ) -> Tensor<B, 2> {
-        let (Self { heads, key_heads, width, next, .. }, sequences) = (&*self, rotated.dims()[0]);
-        let (groups, group, width, next) =
-            (sequences * key_heads, heads / key_heads, *width, *next);
-        let queries = rotated.clone().narrow(1, 0, heads * width).reshape([groups, group, width]);
-        let new = self.keys_and_values(rotated, &Vec::from_iter(0..sequences), 1);
+        let Self { heads, key_heads, width, beams, room, .. } = *self;
+        let rows = rotated.dims()[0];
+        let (sequences, group) = (rows / beams, heads / key_heads);
+        let (groups, end) = (sequences * key_heads, self.first + self.steps_taken * beams);
+        let queries = (rotated.clone().narrow(1, 0, heads * width))
+            .reshape([sequences, beams, key_heads, group * width])
+            .swap_dims(1, 2)
+            .reshape([groups, beams * group, width]);
+        let new = self.keys_and_values(rotated, &Vec::from_iter(0..rows), beams);
         for (cached, new) in self.layers[layer].iter_mut().zip(new) {
-            cached.inplace(|all| all.slice_assign([0..groups, next - 1..next, 0..width], new));
+            cached.inplace(|all| all.slice_assign([0..groups, end - beams..end, 0..width], new));
         }
         let [keys, values] = self.layers[layer].clone();
         let scores = exact_product(queries, keys.transpose()) / (width as f64).sqrt();
-        exact_product(softmax(scores + bias.clone(), 2), values)
-            .reshape([sequences, self.heads * width])
+        let weights = softmax(scores.reshape([groups * beams, group, room]) + bias.clone(), 2);
+        exact_product(weights.reshape([groups, beams * group, room]), values)
+            .reshape([sequences, key_heads, beams, group * width])
+            .swap_dims(1, 2)
+            .reshape([rows, heads * width])
     }
 
     /// Keeps only these sequences.

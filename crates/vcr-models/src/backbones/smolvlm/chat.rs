@@ -20,7 +20,7 @@ const PLACEHOLDERS: [&str; 2] = ["\u{e000}", "\u{e001}"];
 const PROBE: &str = " \u{e002}A b, \"1\"\n<é>.\n";
 
 /// What the decoder reads at one place.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Token {
     Id(u32),
     /// One of the image's tokens.
@@ -89,29 +89,37 @@ impl Chat {
 
     /// The prompt after so many `turns`: none, a question, or a question and its answer.
     pub fn prompt(&self, turns: &[&[Part]]) -> Vec<Token> {
-        let turns = Vec::from_iter(
-            turns.iter().zip(self.strips).map(|(parts, strips)| stripped(parts, strips)),
-        );
-        self.encode(self.prompts[turns.len()].iter().flat_map(|part| {
-            let is_here =
-                |placeholder: &&str| matches!(part, Part::Text(text) if text == placeholder);
-            let turn = PLACEHOLDERS.iter().position(is_here);
-            turn.map_or(std::slice::from_ref(part), |turn| &turns[turn])
-        }))
+        self.encode(self.around_the_last_turns_end(turns).iter().flatten())
+    }
+
+    /// That prompt up to the end of the user's last text, and the rest of it.
+    pub fn around_the_last_turns_end(&self, turns: &[&[Part]]) -> [Vec<Part>; 2] {
+        let (parts, last) = (&self.prompts[turns.len()], [PLACEHOLDERS[0], FOLLOW_UP]);
+        let is = |part: &Part, wanted: &str| matches!(part, Part::Text(text) if text == wanted);
+        let end = parts.iter().rposition(|part| last.iter().any(|text| is(part, text)));
+        let fill = |part: &Part| match PLACEHOLDERS.iter().position(|own| is(part, own)) {
+            Some(turn) => stripped(turns[turn], self.strips[turn]),
+            None => vec![part.clone()],
+        };
+        let (before, after) = parts.split_at(end.map_or(0, |at| at + 1));
+        [before, after].map(|parts| parts.iter().flat_map(fill).collect())
+    }
+
+    /// How a reply that begins with `text` follows a prompt.
+    pub fn opening(&self, text: &str) -> Part {
+        Part::Text(format!("{}{text}", self.lead))
     }
 
     /// What follows a prompt, without the [`end`](Self::end).
     pub fn reply(&self, text: &[Part]) -> Vec<Token> {
-        self.encode(
-            [&Part::Text(self.lead.clone())].into_iter().chain(&stripped(text, self.strips[1])),
-        )
+        self.encode([&self.opening("")].into_iter().chain(&stripped(text, self.strips[1])))
     }
 
     pub fn decode(&self, ids: &[u32]) -> String {
         self.tokenizer.decode(ids, true).unwrap_or_default().trim().into()
     }
 
-    fn encode<'a>(&self, parts: impl Iterator<Item = &'a Part>) -> Vec<Token> {
+    pub fn encode<'a>(&self, parts: impl Iterator<Item = &'a Part>) -> Vec<Token> {
         let (mut tokens, mut text) = (Vec::new(), String::new());
         let ids = |text: String| {
             let encoding = self.tokenizer.encode_fast(text, false).unwrap_or_default();
@@ -168,7 +176,7 @@ fn strips(template: &Template) -> Option<[bool; 2]> {
 }
 
 /// White space is a part of its own, except for one space before a word.
-fn stripped(parts: &[Part], strips: bool) -> Vec<Part> {
+pub fn stripped(parts: &[Part], strips: bool) -> Vec<Part> {
     let is_kept =
         |part: &Part| !strips || !matches!(part, Part::Text(text) if text.trim().is_empty());
     let (Some(first), Some(last)) =
@@ -183,7 +191,7 @@ fn stripped(parts: &[Part], strips: bool) -> Vec<Part> {
     parts
 }
 
-/// Each placeholder is a part of its own.
+/// Each placeholder is a part of its own, and so is the follow-up.
 fn cut_at_special_tokens(
     tokenizer: &Tokenizer,
     text: &str,
@@ -200,7 +208,8 @@ fn cut_at_special_tokens(
                 .is_some_and(|token| token.special && text.get(start..end) == Some(&token.content))
         })
         .map(|(&id, &(start, end))| (start, end, Some(id)));
-    let placeholders = PLACEHOLDERS.iter().flat_map(|placeholder| text.match_indices(placeholder));
+    let placeholders =
+        PLACEHOLDERS.iter().chain([&FOLLOW_UP]).flat_map(|own| text.match_indices(own));
     let mut cuts =
         Vec::from_iter(special.chain(placeholders.map(|(at, own)| (at, at + own.len(), None))));
     cuts.sort();

@@ -9,6 +9,7 @@ use vcr_data::batch::Units;
 
 use super::adapters::Adapter;
 use super::chat::Chat;
+use super::heads::MeasuredHeads;
 use super::llama::{Llama, LlamaConfig};
 use super::template::template_file;
 use super::{Frozen, IMAGE_TOKENS, Smolvlm, Tags};
@@ -41,15 +42,45 @@ pub struct SmolvlmConfig {
     pub alpha: f64,
     /// How a tag is written.
     pub tags: Tags,
-    /// Divides a choice's log-likelihood ratio, to give its logit.
+    /// How a choice is scored.
+    pub scoring: Scoring,
+    /// Divides a choice's score, to give its logit.
     pub temperature: f64,
-    /// The `[layer, head]` pairs whose attention gives the maps; none for all of the middle layer.
+    /// The `[layer, head]` pairs whose attention gives the maps; none leaves that to `heads`.
     pub maps: Vec<[usize; 2]>,
+    /// How many heads are chosen by measurement; 0 takes all of the middle layer.
+    pub heads: usize,
+    /// How many replies are kept open while writing; 1 is greedy.
+    pub beams: usize,
+    /// Of the beams' replies, the one wins whose log-likelihood over this power of its length is largest.
+    pub length_penalty: f64,
+}
+
+/// How a [`Smolvlm`] scores a choice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Scoring {
+    /// By how much likelier the image and the query make it as the assistant's reply.
+    Likelihood,
+    /// The same over the choices' mean length, so that one temperature suits short and long ones.
+    PerToken,
+    /// By its letter, with all choices listed. Two choices, or more than eight, are scored per token.
+    Letters,
 }
 
 impl Default for SmolvlmConfig {
     fn default() -> Self {
-        Self { rank: 8, alpha: 16.0, tags: Tags::Tokens, temperature: 8.0, maps: Vec::new() }
+        Self {
+            rank: 8,
+            alpha: 16.0,
+            tags: Tags::Tokens,
+            scoring: Scoring::Likelihood,
+            temperature: 8.0,
+            maps: Vec::new(),
+            heads: 0,
+            beams: 1,
+            length_penalty: 1.0,
+        }
     }
 }
 
@@ -94,6 +125,12 @@ fn read_settings(folder: &Path) -> Result<(usize, LlamaConfig, Chat)> {
 impl SmolvlmConfig {
     pub(crate) fn validate(&self) -> Result<()> {
         require((1..=512).contains(&self.rank), "rank", "must be from 1 to 512")?;
+        require((1..=16).contains(&self.beams), "beams", "must be from 1 to 16")?;
+        require(
+            (0.0..=4.0).contains(&self.length_penalty),
+            "length_penalty",
+            "must be from 0 to 4",
+        )?;
         for (key, value) in [("alpha", self.alpha), ("temperature", self.temperature)] {
             require(value.is_finite() && value > 0.0, key, "must be above 0")?;
         }
@@ -109,11 +146,16 @@ impl SmolvlmConfig {
             self.maps.iter().all(|&[layer, head]| layer < layers && head < heads),
             "maps",
             format!(
-                "must stay below this model's {layers} layers and {heads} heads; set it to [], and choose anew with `heads`"
+                "must stay below this model's {layers} layers and {heads} heads; set it to [] to have them chosen"
             ),
         )?;
+        require(
+            self.heads <= layers * heads,
+            "heads",
+            format!("must be at most this model's {}", layers * heads),
+        )?;
         let mut maps = Vec::from_iter(BTreeSet::from_iter(self.maps.iter().copied()));
-        if maps.is_empty() {
+        if maps.is_empty() && self.heads == 0 {
             maps.extend((0..heads).map(|head| [layers / 2, head]));
         }
         let (llama, scale) = (Llama::load(folder, config)?, (self.alpha / self.rank as f64) as f32);
@@ -126,6 +168,7 @@ impl SmolvlmConfig {
         });
         Ok(Smolvlm {
             adapters: adapters.collect(),
+            measured: (self.heads > 0).then(|| MeasuredHeads::new(self.heads, device)),
             frozen: Arc::new(Frozen { llama, chat, side }),
             config: Self { maps, ..self.clone() },
         })

@@ -2,6 +2,8 @@
 
 use burn::prelude::*;
 use fused_ops::Target;
+use itertools::Itertools;
+use rayon::prelude::*;
 
 use super::adapters::Adapter;
 use super::llama::{DOWN_PROJ, GATE_UP_PROJ, Llama, LlamaLayer, O_PROJ, QKV_PROJ};
@@ -73,8 +75,13 @@ impl<B: Backend> DecoderLayer<'_, B> {
     }
 }
 
-/// For each of the last layer's `states`, the token that is likeliest to follow.
-pub fn likeliest<B: Backend>(llama: &Llama, states: Tensor<B, 2>) -> Vec<u32> {
+/// For each of the last layer's `states`, the tokens that a search with so many `beams` can go on
+/// with, and their log-probabilities. A single beam compares none, so it gets 0.
+pub fn likeliest<B: Backend>(
+    llama: &Llama,
+    states: Tensor<B, 2>,
+    beams: usize,
+) -> Vec<Vec<(u32, f32)>> {
     let ([tokens, width], device) = (llama.lm_head.dims(), states.device());
     // With an adapter of zeros, the head can use the kernels of the other frozen layers.
     let head = Adapted {
@@ -90,7 +97,23 @@ pub fn likeliest<B: Backend>(llama: &Llama, states: Tensor<B, 2>) -> Vec<u32> {
     let adapter = [[1, width], [1, tokens]].map(|shape| Tensor::zeros(shape, &device));
     let normed = llama.norm.clone().apply(vec![states]);
     let logits = head.apply([normed].into_iter().chain(adapter).collect());
-    logits.argmax(1).into_data().iter().collect()
+    if beams == 1 {
+        // A failing device can return any number.
+        let only = |id: u32| vec![(id.min(tokens as u32 - 1), 0.0)];
+        return logits.argmax(1).into_data().iter().map(only).collect();
+    }
+    let logits = logits.into_data().convert::<f32>();
+    // One of them may end the reply.
+    let rows = logits.as_slice().expect("it is converted").par_chunks(tokens);
+    rows.map(|row| top_log_probabilities(row, beams + 1)).collect()
+}
+
+fn top_log_probabilities(logits: &[f32], count: usize) -> Vec<(u32, f32)> {
+    let numbered = (0..).zip(logits.iter().copied());
+    let top = Vec::from_iter(numbered.k_smallest_by(count, |a, b| b.1.total_cmp(&a.1)));
+    let largest = top[0].1;
+    let log_total = logits.iter().map(|logit| f64::from((logit - largest).exp())).sum::<f64>().ln();
+    top.into_iter().map(|(id, logit)| (id, logit - largest - log_total as f32)).collect()
 }
 
 /// `[targets, 1]`. Only their rows of the last layer's `states` get logits, a few at a time.

@@ -1,18 +1,18 @@
 //! GIST on a generative vision-language model: SmolVLM's frozen decoder, with LoRA adapters.
 //!
 //! Marafioti et al., 2025, [SmolVLM](https://arxiv.org/abs/2504.05299).
-//!
-//! ```text
-//! score = (log p(choice | image, query) − log p(choice)) / temperature
-//! ```
 
 mod adapters;
+mod beams;
 mod cache;
 mod chat;
 mod config;
 mod decoder;
 mod generate;
+mod heads;
 mod image;
+mod letters;
+mod likelihood;
 mod llama;
 mod maps;
 mod sequences;
@@ -29,27 +29,29 @@ use rayon::prelude::*;
 use vcr_data::batch::{Candidate, TaskInput};
 
 use crate::kernels::Attention;
-use crate::layers::{narrow, product_type, select_rows, starts, sum_rows};
+use crate::layers::{narrow, product_type, select_rows, starts};
 use crate::{Backbone, Prediction};
 use adapters::Adapter;
-use chat::{Chat, Token};
-pub use config::SmolvlmConfig;
+use chat::{Chat, Part, Token};
+pub use config::{Scoring, SmolvlmConfig};
 use decoder::DecoderLayer;
+use heads::MeasuredHeads;
 use image::Image;
 use llama::Llama;
 use maps::Readout;
-use sequences::{Sequences, Target};
+use sequences::{Sequence, Sequences};
 pub use tags::Tags;
 
 /// The name in [`TaskInput::image_inputs`] of what an
 /// [`ImageTokenizer`](crate::encoders::ImageTokenizer) gives.
 pub const IMAGE_TOKENS: &str = "smolvlm";
 
-/// Scores a choice by how much likelier the image and the query make it as the assistant's reply.
+/// A chat model that scores the choices in one of [three ways](Scoring), and writes text.
 #[derive(Module, Debug)]
 pub struct Smolvlm<B: Backend> {
     /// For each layer, one for each projection.
     adapters: Vec<Vec<Adapter<B>>>,
+    measured: Option<MeasuredHeads<B>>,
     #[module(skip)]
     frozen: Arc<Frozen>,
     #[module(skip)]
@@ -69,65 +71,46 @@ impl std::fmt::Debug for Frozen {
     }
 }
 
-/// What one pass finds.
-struct Pass<B: Backend> {
-    /// The replies are all the candidates, and then all of them again after an empty prompt.
-    targets: Vec<Target>,
-    /// `[targets, 1]`
-    log_likelihoods: Tensor<B, 2>,
-    /// `[batch, choices, maps, objects]`
-    maps: Tensor<B, 4>,
+/// One task of one question, with its tags written out.
+struct Question {
+    /// The question, and any given answer.
+    query: Vec<Vec<Part>>,
+    choices: Vec<Vec<Part>>,
+}
+
+impl Question {
+    fn turns(&self) -> Vec<&[Part]> {
+        self.query.iter().map(Vec::as_slice).collect()
+    }
+
+    /// Each question's prompt, and its choices as the assistant's replies.
+    fn as_replies(questions: &[Self], chat: &Chat) -> Vec<(Vec<Token>, Vec<Vec<Token>>)> {
+        let tokenize = |own: &Self| {
+            (chat.prompt(&own.turns()), own.choices.iter().map(|text| chat.reply(text)).collect())
+        };
+        questions.par_iter().map(tokenize).collect()
+    }
 }
 
 impl<B: Backend> Backbone<B> for Smolvlm<B> {
     fn forward(&self, input: &TaskInput<B>) -> Prediction<B> {
-        let (Pass { targets, log_likelihoods, maps }, count) =
-            (self.pass(input), input.candidates.len());
-        let terms = targets.iter().enumerate().map(|(index, target)| (target.reply, index));
-        let sums = sum_rows(log_likelihoods, 2 * count, terms);
-        let (asked, blank) = (sums.clone().narrow(0, 0, count), sums.narrow(0, count, count));
-        let scores = (asked.clone() - blank).reshape(input.dims()) / self.config.temperature;
-        let prediction = Prediction::new(scores).with_maps(maps);
-        if !B::ad_enabled(&input.device()) {
-            return prediction;
+        if self.config.scoring == Scoring::Letters && letters::CHOICES.contains(&input.dims()[1]) {
+            self.score_by_letters(input)
+        } else {
+            self.score_by_likelihood(input)
         }
-        let lengths = targets.chunk_by(|a, b| a.reply == b.reply).take(count);
-        let factors = lengths.map(|reply| -1.0 / reply.len() as f32).collect();
-        let factors = Tensor::from_data(TensorData::new(factors, input.dims()), &input.device());
-        prediction.with_writing_losses(asked.reshape(input.dims()) * factors)
+    }
+
+    fn calibrate(self, inputs: &mut dyn Iterator<Item = TaskInput<B>>) -> Self {
+        self.with_heads_stored(inputs)
     }
 
     fn generate(&self, input: &TaskInput<B>, most_tokens: usize) -> Option<Vec<String>> {
-        let written = self.decode_greedily(input, most_tokens);
-        Some(written.iter().map(|ids| self.frozen.chat.decode(ids)).collect())
+        Some(self.write(input, most_tokens))
     }
 }
 
 impl<B: Backend> Smolvlm<B> {
-    /// For each candidate, the log-probability of each of its response's tokens, and of its end.
-    pub fn log_likelihoods(&self, input: &TaskInput<B>) -> Vec<Vec<f32>> {
-        let Pass { targets, log_likelihoods, .. } = self.pass(input);
-        let mut replies = vec![Vec::new(); 2 * input.candidates.len()];
-        for (target, value) in targets.iter().zip(log_likelihoods.into_data().iter()) {
-            replies[target.reply].push(value);
-        }
-        replies.truncate(input.candidates.len());
-        replies
-    }
-
-    /// The `[layer, head]` of each of its maps.
-    pub fn heads(&self) -> &[[usize; 2]] {
-        &self.config.maps
-    }
-
-    /// The same model, with a map for every head.
-    pub fn with_every_head(mut self) -> Self {
-        let heads = self.frozen.llama.config.num_attention_heads;
-        self.config.maps =
-            (0..self.adapters.len() * heads).map(|at| [at / heads, at % heads]).collect();
-        self
-    }
-
     /// What PEFT keeps in `adapter_config.json`, apart from the base model's name, and in
     /// `adapter_model.safetensors`.
     pub fn to_peft(&self) -> (serde_json::Value, BTreeMap<String, TensorData>) {
@@ -161,22 +144,16 @@ impl<B: Backend> Smolvlm<B> {
         Image::of(input, self.frozen.side, self.frozen.llama.config.hidden_size)
     }
 
-    /// Each question's prompt and replies.
-    fn tokenize(&self, input: &TaskInput<B>) -> Vec<(Vec<Token>, Vec<Vec<Token>>)> {
-        let (chat, tags) = (&self.frozen.chat, self.config.tags);
-        let tokenize = |(candidates, corners): (&[Candidate], &Vec<_>)| {
-            let texts = Vec::from_iter(candidates.iter().map(|own| tags.write(own, corners)));
-            let [question, answer, _] = &texts[0];
-            let turns =
-                if answer.is_empty() { &[&question[..]][..] } else { &[&question[..], answer] };
-            (chat.prompt(turns), texts.iter().map(|[.., reply]| chat.reply(reply)).collect())
+    fn questions(&self, input: &TaskInput<B>) -> Vec<Question> {
+        let write = |(candidates, corners): (&[Candidate], &Vec<_>)| {
+            let texts = candidates.iter().map(|own| self.config.tags.write(own, corners));
+            let [question, answer, _] = self.config.tags.write(&candidates[0], corners);
+            Question {
+                query: if answer.is_empty() { vec![question] } else { vec![question, answer] },
+                choices: texts.map(|[.., choice]| choice).collect(),
+            }
         };
-        input
-            .candidates
-            .par_chunks(input.dims()[1])
-            .zip(&input.objects.corners)
-            .map(tokenize)
-            .collect()
+        input.candidates.chunks(input.dims()[1]).zip(&input.objects.corners).map(write).collect()
     }
 
     /// `[tokens, width]`, for tokens with their questions.
@@ -195,19 +172,20 @@ impl<B: Backend> Smolvlm<B> {
         select_rows(Tensor::cat(vec![words, own.flatten(0, 1)], 0), rows)
     }
 
-    fn pass(&self, input: &TaskInput<B>) -> Pass<B> {
-        let (Frozen { llama, chat, .. }, [batch, choices]) = (&*self.frozen, input.dims());
-        let (asked, blank, mut sequences) =
-            (self.tokenize(input), chat.prompt(&[]), Sequences::default());
-        for is_blank in [false, true] {
-            for (question, (prompt, replies)) in asked.iter().enumerate() {
-                sequences.push(question, if is_blank { &blank } else { prompt }, replies);
-            }
-        }
+    /// The last layer's states, and the maps of these `heads`, `[batch, choices, heads, objects]`.
+    /// `looking` has each question's prompt, and the tokens whose attention makes each choice's map.
+    fn pass(
+        &self,
+        input: &TaskInput<B>,
+        mut sequences: Sequences,
+        looking: &[Sequence],
+        heads: &[[usize; 2]],
+    ) -> (Tensor<B, 2>, Tensor<B, 4>) {
+        let (llama, [batch, choices]) = (&self.frozen.llama, input.dims());
         let round = |size| input.padding.round(size);
         sequences.pad(round(sequences.tokens.len()));
         let (image, rotary) = (self.image(input), llama.config.rotary(&sequences.positions));
-        let readout = Readout::new(&sequences, &sequences.list[..batch], round, &input.device());
+        let readout = Readout::new(&sequences, looking, round, &input.device());
         let attention = Attention {
             lengths: sequences.list.iter().map(|sequence| sequence.rows().len()).collect(),
             heads: rotary.heads,
@@ -220,7 +198,7 @@ impl<B: Backend> Smolvlm<B> {
             (narrow(self.embed(&sequences.tokens, &image)), Vec::new());
         let first = starts(&attention.lengths);
         for (index, layer) in self.layers(&first).enumerate() {
-            let heads = self.config.maps.iter().filter(|pair| pair[0] == index).map(|pair| pair[1]);
+            let heads = heads.iter().filter(|pair| pair[0] == index).map(|pair| pair[1]);
             let heads = Vec::from_iter(heads);
             if !heads.is_empty() {
                 let rotated = layer.rotated(states.clone(), &rotary);
@@ -231,11 +209,6 @@ impl<B: Backend> Smolvlm<B> {
 
         let maps = image.on_objects(Tensor::cat(attended, 1).swap_dims(1, 2).flatten(1, 2));
         let objects = maps.dims()[2];
-        let targets = sequences.targets(chat.end);
-        Pass {
-            log_likelihoods: decoder::log_likelihoods(llama, states, &targets),
-            targets,
-            maps: maps.reshape([batch, choices, self.config.maps.len(), objects]),
-        }
+        (states, maps.reshape([batch, choices, heads.len(), objects]))
     }
 }

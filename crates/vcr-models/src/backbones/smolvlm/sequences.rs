@@ -16,6 +16,7 @@ pub struct Sequences {
     pub list: Vec<Sequence>,
 }
 
+#[derive(Clone)]
 pub struct Sequence {
     pub prompt: Range<usize>,
     pub replies: Vec<Range<usize>>,
@@ -35,7 +36,7 @@ pub struct Target {
 }
 
 impl Sequences {
-    pub fn push(&mut self, question: usize, prompt: &[Token], replies: &[Vec<Token>]) {
+    pub fn push(&mut self, question: usize, prompt: &[Token], replies: &[Vec<Token>]) -> &Sequence {
         let end = self.tokens.len() + prompt.len() + replies.iter().map(Vec::len).sum::<usize>();
         let mut add = |tokens: &[Token], position: usize, end: Option<usize>| {
             let rows = self.tokens.len()..self.tokens.len() + tokens.len();
@@ -47,6 +48,7 @@ impl Sequences {
         let prompt = add(prompt, 0, Some(end));
         let replies = replies.iter().map(|reply| add(reply, prompt.len(), None)).collect();
         self.list.push(Sequence { prompt, replies });
+        &self.list[self.list.len() - 1]
     }
 
     /// Adds filler, which belongs to no sequence.

@@ -31,7 +31,7 @@ impl<B: Backend, M: Backbone<B>> Inference<'_, B, M> {
         verdict: &Verdict,
         objects: usize,
     ) -> Result<Vec<f64>> {
-        let (is_written, pick) = (verdict.probabilities.len() == 1, verdict.pick());
+        let (is_written, pick) = (verdict.is_of_written_text(), verdict.pick());
         // The whole image comes first in a list of objects. Hiding none gives the value to start from.
         let hidden = Vec::from_iter([None].into_iter().chain((1..=objects).map(Some)));
         let mut values = Vec::new();

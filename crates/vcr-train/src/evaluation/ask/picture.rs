@@ -85,7 +85,7 @@ impl Reply {
             let page = BitMapBackend::with_buffer(&mut sheet, size).into_drawing_area();
             write_line(&page, &self.question.text, (MARGIN, MARGIN), size.0 - 2 * MARGIN)?;
             for (panel, (kind, verdict, text)) in panels.into_iter().enumerate() {
-                let is_written = verdict.probabilities.len() == 1;
+                let is_written = verdict.is_of_written_text();
                 let effects = self
                     .effects
                     .as_ref()
