@@ -138,7 +138,9 @@ class Reference:
         for _ in texts:
             listed = dict(zip("ABCD", order, strict=False))
             lines = "".join(f"\n{letter}. {text}" for letter, text in listed.items())
-            ids = self.ids(f"{before}\nChoices:{lines}\nAnswer with the letter.{end}{after} Answer:")
+            ids = self.ids(
+                f"{before}\nChoices:{lines}\nAnswer with the letter.{end}{after} Answer:"
+            )
             output = self.network(ids, pixel_values=self.pixels, output_attentions=True)
             for letter, text in listed.items():
                 scores[text] += output.logits[0, -1].log_softmax(0)[self.ids(f" {letter}")[0, -1]]

@@ -43,7 +43,7 @@ pub fn preset_of_version_2(mut preset: Settings) -> Settings {
         preset.align.similarity = Align::Dot;
     }
     match &mut preset.model {
-        ModelConfig::Siglip(head) => head.gated = false,
+        ModelConfig::Siglip(head) => (head.gated, preset.align.lambda) = (false, 1.0),
         ModelConfig::Smolvlm(model) => {
             let maps = match &*preset.preset {
                 "smolvlm-256m" => [[14, 3], [15, 7], [16, 1], [23, 2]],
