@@ -6,6 +6,7 @@
 
 mod backbone;
 mod backbones;
+mod decoder;
 pub mod encoders;
 mod error;
 mod kernels;

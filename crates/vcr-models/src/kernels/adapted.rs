@@ -31,6 +31,11 @@ pub struct Adapted {
     pub prepared: Prepared,
 }
 
+impl Adapted {
+    /// Its inputs beside the rows.
+    pub const PARAMETERS: usize = 2;
+}
+
 impl Layer<2> for Adapted {
     fn plain<B: Backend>(self, inputs: Vec<Tensor<B, 2>>) -> Tensor<B, 2> {
         let [rows, down, up] = unpack(inputs);

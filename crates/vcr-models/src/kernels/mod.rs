@@ -61,7 +61,7 @@ pub use lstm::Lstm;
 pub use mask::Mask;
 pub use pool::Pool;
 pub use product::Product;
-pub use residual::{Residual, Step, with_gradient_checkpointing};
+pub use residual::{Block, Eager, Pass, Residual, with_gradient_checkpointing};
 pub use rows::SumRows;
 pub use weights::{Prepared, with_fixed_weights};
 

@@ -10,6 +10,7 @@ mod encoder;
 mod frozen;
 mod grounding;
 mod initializers;
+pub(crate) mod lora;
 mod lstm;
 mod objects;
 mod packing;

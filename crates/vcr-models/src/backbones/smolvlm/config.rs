@@ -7,12 +7,11 @@ use std::sync::Arc;
 use burn::prelude::*;
 use vcr_data::batch::Units;
 
-use super::adapters::Adapter;
 use super::chat::Chat;
 use super::heads::MeasuredHeads;
-use super::llama::{Llama, LlamaConfig};
 use super::template::template_file;
 use super::{Frozen, IMAGE_TOKENS, Smolvlm, Tags};
+use crate::decoder::{Decoder, DecoderConfig};
 use crate::encoders::{ImageEncoder, ImageTokenizer, TokenGrid};
 use crate::error::require;
 use crate::{Needs, Result};
@@ -116,8 +115,8 @@ impl crate::backbones::BuiltIn for SmolvlmConfig {
     }
 }
 
-fn read_settings(folder: &Path) -> Result<(usize, LlamaConfig, Chat)> {
-    let (side, config) = (TokenGrid::read(folder)?.side, LlamaConfig::read(folder)?);
+fn read_settings(folder: &Path) -> Result<(usize, DecoderConfig, Chat)> {
+    let (side, config) = (TokenGrid::read(folder)?.side, DecoderConfig::read(folder)?);
     let chat = Chat::read(folder, config.vocab_size, side * side)?;
     Ok((side, config, chat))
 }
@@ -158,18 +157,11 @@ impl SmolvlmConfig {
         if maps.is_empty() && self.heads == 0 {
             maps.extend((0..heads).map(|head| [layers / 2, head]));
         }
-        let (llama, scale) = (Llama::load(folder, config)?, (self.alpha / self.rank as f64) as f32);
-        let adapters = llama.layers.iter().map(|layer| {
-            layer
-                .projections
-                .iter()
-                .map(|frozen| Adapter::new(frozen, self.rank, scale, device))
-                .collect()
-        });
+        let decoder = Decoder::load(folder, "model.text_model", config)?;
         Ok(Smolvlm {
-            adapters: adapters.collect(),
+            adapters: decoder.adapters(self.rank, (self.alpha / self.rank as f64) as f32, device),
             measured: (self.heads > 0).then(|| MeasuredHeads::new(self.heads, device)),
-            frozen: Arc::new(Frozen { llama, chat, side }),
+            frozen: Arc::new(Frozen { decoder, chat, side }),
             config: Self { maps, ..self.clone() },
         })
     }

@@ -4,20 +4,19 @@ use burn::prelude::*;
 use vcr_data::batch::{Candidate, TaskInput};
 
 use super::beams::{Rules, Search};
-use super::cache::KeyValueCache;
 use super::chat::{Part, Token};
-use super::decoder::{DecoderLayer, likeliest};
 use super::image::Image;
-use super::llama::O_PROJ;
 use super::sequences::Sequences;
 use super::{Smolvlm, Tags};
-use crate::kernels::{Attention, Layer};
-use crate::layers::{product_type, select_rows, starts};
+use crate::decoder::KeyValueCache;
+use crate::kernels::Layer;
+use crate::layers::lora::Rounding;
+use crate::layers::select_rows;
 
 impl<B: Backend> Smolvlm<B> {
     /// For each question, the text that follows its prompt, until it ends or has `most` tokens.
     pub(super) fn write(&self, input: &TaskInput<B>, most: usize) -> Vec<String> {
-        let (llama, image, beams) = (&self.frozen.llama, self.image(input), self.config.beams);
+        let (decoder, image, beams) = (&self.frozen.decoder, self.image(input), self.config.beams);
         let length_penalty = self.config.length_penalty as f32;
         let rules = Rules { beams, length_penalty, end: self.frozen.chat.end };
         let (mut states, mut cache) = self.read_prompts(input, &image, most);
@@ -26,7 +25,7 @@ impl<B: Backend> Smolvlm<B> {
         // The question of each sequence in the cache.
         let mut cached = Vec::from_iter(0..searches.len());
         for step in 1..=most {
-            let tokens = likeliest(llama, states, beams);
+            let tokens = decoder.likeliest(states, beams);
             for (&question, tokens) in cached.iter().zip(tokens.chunks(tokens.len() / cached.len()))
             {
                 searches[question].step(tokens, step == most);
@@ -50,13 +49,14 @@ impl<B: Backend> Smolvlm<B> {
                 tokens.push((question, draft.map_or(Token::Id(0), |draft| draft.next)));
                 lanes.push(draft.map_or(&[][..], |draft| &draft.lanes));
             }
-            states = self.embed(&tokens, &image);
             let (positions, bias) = cache.advance(&lanes, &input.device());
-            let rotary = llama.config.rotary(&positions);
-            for (index, layer) in self.writing_layers(&[]).enumerate() {
-                let context = cache.attend(index, layer.rotated(states.clone(), &rotary), &bias);
-                states = layer.mlp(layer.project(O_PROJ, context) + states);
-            }
+            states = decoder.forward(
+                self.embed(&tokens, &image),
+                &decoder.config.rotary(&positions),
+                &self.adapters,
+                Rounding { is_allowed: true, exact_rows: &[] },
+                &mut |layer, rotated| cache.attend(layer, rotated, &bias),
+            );
         }
         searches.iter().map(|search| self.frozen.chat.decode(search.best())).collect()
     }
@@ -68,7 +68,7 @@ impl<B: Backend> Smolvlm<B> {
         image: &Image<B>,
         steps: usize,
     ) -> (Tensor<B, 2>, KeyValueCache<B>) {
-        let (config, mut prompts) = (&self.frozen.llama.config, Sequences::default());
+        let (decoder, mut prompts) = (&self.frozen.decoder, Sequences::default());
         for (question, asked) in self.questions(input).iter().enumerate() {
             prompts.push(question, &self.frozen.chat.prompt(&asked.turns()), &[]);
         }
@@ -76,30 +76,19 @@ impl<B: Backend> Smolvlm<B> {
         let lengths = Vec::from_iter(prompts.list.iter().map(|own| own.prompt.len()));
         let (longest, beams) = (lengths.iter().copied().fold(0, usize::max), self.config.beams);
         let room = input.padding.round(longest + steps * beams);
-        let mut cache = KeyValueCache::new(config, lengths.clone(), room, steps, beams);
-        let (first_rows, rotary) = (starts(&lengths), config.rotary(&prompts.positions));
-        let attention = Attention {
-            lengths,
-            heads: rotary.heads,
-            ends: Some(prompts.ends[..].into()),
-            mask: None,
-            factors: product_type(),
-        };
-        let mut states = self.embed(&prompts.tokens, image);
-        for layer in self.writing_layers(&first_rows) {
-            let rotated = layer.rotated(states.clone(), &rotary);
-            cache.push_layer(rotated.clone());
-            let context = attention.clone().apply(vec![rotated]);
-            states = layer.mlp(layer.project(O_PROJ, context) + states);
-        }
+        let mut cache = KeyValueCache::new(&decoder.config, lengths, room, steps, beams);
+        let attention = prompts.attention(decoder.config.num_attention_heads);
+        let states = decoder.forward(
+            self.embed(&prompts.tokens, image),
+            &decoder.config.rotary(&prompts.positions),
+            &self.adapters,
+            Rounding { is_allowed: true, exact_rows: &prompts.first_rows() },
+            &mut |_, rotated: Tensor<B, 2>| {
+                cache.push_layer(rotated.clone());
+                attention.clone().apply(vec![rotated])
+            },
+        );
         (select_rows(states, prompts.list.iter().map(|own| own.prompt.end - 1)), cache)
-    }
-
-    fn writing_layers<'a>(
-        &'a self,
-        first_rows: &'a [usize],
-    ) -> impl Iterator<Item = DecoderLayer<'a, B>> {
-        self.layers(first_rows).map(|layer| DecoderLayer { may_round: true, ..layer })
     }
 
     /// The ids of each name that the prompt follows with an object's token, and that object.

@@ -72,7 +72,7 @@ impl<B: Backend> Smolvlm<B> {
         let Some(measured) = self.measured.as_ref().filter(|_| self.config.maps.is_empty()) else {
             return &self.config.maps;
         };
-        let (layers, heads) = (self.adapters.len(), self.frozen.llama.config.num_attention_heads);
+        let (layers, heads) = (self.adapters.len(), self.frozen.decoder.config.num_attention_heads);
         measured
             .known
             .get_or_init(|| measured.stored(layers, heads).unwrap_or_else(|| self.choose(inputs)))
@@ -80,7 +80,7 @@ impl<B: Backend> Smolvlm<B> {
 
     /// As `[layer, head]`.
     pub fn every_head(&self) -> Vec<[usize; 2]> {
-        let heads = self.frozen.llama.config.num_attention_heads;
+        let heads = self.frozen.decoder.config.num_attention_heads;
         (0..self.adapters.len() * heads).map(|at| [at / heads, at % heads]).collect()
     }
 

@@ -14,7 +14,7 @@ use vcr_data::batch::TaskInput;
 use super::chat::{Chat, Part, Token, stripped};
 use super::likelihood::{reply_lengths, writing_losses};
 use super::sequences::{Sequence, Sequences, Target};
-use super::{Question, Smolvlm, decoder};
+use super::{Question, Smolvlm};
 use crate::Prediction;
 use crate::layers::sum_rows;
 
@@ -127,7 +127,7 @@ impl<B: Backend> Smolvlm<B> {
         }
 
         let (states, maps) = self.pass(input, sequences, &looking, self.heads(input));
-        let log_likelihoods = decoder::log_likelihoods(&self.frozen.llama, states, &targets);
+        let log_likelihoods = self.read_targets(states, &targets);
         let sums = sum_rows(log_likelihoods, 2 * count, terms.into_iter());
         let shares = Tensor::from_data(TensorData::new(shares, input.dims()), &input.device());
         let scores = sums.clone().narrow(0, 0, count).reshape(input.dims()) / shares;

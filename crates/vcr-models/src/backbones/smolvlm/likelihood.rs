@@ -60,8 +60,13 @@ impl<B: Backend> Smolvlm<B> {
         let (targets, looking) =
             (sequences.targets(chat.end), sequences.list[..asked.len()].to_vec());
         let (states, maps) = self.pass(input, sequences, &looking, self.heads(input));
-        let log_likelihoods = super::decoder::log_likelihoods(&self.frozen.llama, states, &targets);
+        let log_likelihoods = self.read_targets(states, &targets);
         (targets, log_likelihoods, maps)
+    }
+
+    /// `[targets, 1]`: their log-likelihoods, from the last layer's `states`.
+    pub(super) fn read_targets(&self, states: Tensor<B, 2>, targets: &[Target]) -> Tensor<B, 2> {
+        self.frozen.decoder.log_likelihoods(states, targets.iter().map(|own| (own.row, own.id)))
     }
 }
 

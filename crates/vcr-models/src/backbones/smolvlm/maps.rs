@@ -6,10 +6,37 @@ use burn::tensor::activation::softmax;
 
 use super::chat::Token;
 use super::sequences::{Sequence, Sequences};
+use crate::decoder::Attend;
+use crate::kernels::{Attention, Layer};
 use crate::layers::{MASKED, exact_product, select_rows, widen};
 
 /// A head that ignores the image still gets a map.
 const FLOOR: f32 = 1e-12;
+
+/// Attention that also reads some of its heads out.
+pub struct Watched<'a, B: Backend> {
+    pub attention: Attention,
+    pub readout: Readout<B>,
+    /// As `[layer, head]`, in order.
+    pub heads: &'a [[usize; 2]],
+    /// Of a head.
+    pub width: usize,
+    /// What each layer with such heads has given.
+    pub on_image: Vec<Tensor<B, 4>>,
+}
+
+impl<B: Backend> Attend<B> for Watched<'_, B> {
+    fn attend(&mut self, layer: usize, rotated: Tensor<B, 2>) -> Tensor<B, 2> {
+        let heads = self.heads.iter().filter(|pair| pair[0] == layer).map(|pair| pair[1]);
+        let heads = Vec::from_iter(heads);
+        self.on_image.push(self.readout.attention(rotated.clone(), &heads, self.width));
+        self.attention.clone().apply(vec![rotated])
+    }
+
+    fn as_operation(&self, layer: usize) -> Option<Attention> {
+        self.heads.iter().all(|pair| pair[0] != layer).then(|| self.attention.clone())
+    }
+}
 
 /// Each reply's tokens as queries, and its prompt's and its own as keys, padded to the longest.
 pub struct Readout<B: Backend> {
@@ -76,7 +103,7 @@ impl<B: Backend> Readout<B> {
 
     /// `[batch, heads, choices, image tokens]`, summed over each reply's tokens. `rotated` holds a
     /// layer's queries, keys and values, with heads of `width`.
-    pub fn attention(&self, rotated: Tensor<B, 2>, heads: &[usize], width: usize) -> Tensor<B, 4> {
+    fn attention(&self, rotated: Tensor<B, 2>, heads: &[usize], width: usize) -> Tensor<B, 4> {
         let ([tokens, columns], [batch, _, choices, height]) =
             (rotated.dims(), self.is_real.dims());
         let (stride, products) = (columns / width, batch * heads.len() * choices);

@@ -2,18 +2,14 @@
 //!
 //! Marafioti et al., 2025, [SmolVLM](https://arxiv.org/abs/2504.05299).
 
-mod adapters;
 mod beams;
-mod cache;
 mod chat;
 mod config;
-mod decoder;
 mod generate;
 mod heads;
 mod image;
 mod letters;
 mod likelihood;
-mod llama;
 mod maps;
 mod sequences;
 mod tags;
@@ -28,17 +24,15 @@ use burn::prelude::*;
 use rayon::prelude::*;
 use vcr_data::batch::{Candidate, TaskInput};
 
-use crate::kernels::Attention;
-use crate::layers::{narrow, product_type, select_rows, starts};
+use crate::decoder::Decoder;
+use crate::layers::lora::{self, Adapter, Rounding};
+use crate::layers::{narrow, select_rows};
 use crate::{Backbone, Prediction};
-use adapters::Adapter;
 use chat::{Chat, Part, Token};
 pub use config::{Scoring, SmolvlmConfig};
-use decoder::DecoderLayer;
 use heads::MeasuredHeads;
 use image::Image;
-use llama::Llama;
-use maps::Readout;
+use maps::{Readout, Watched};
 use sequences::{Sequence, Sequences};
 pub use tags::Tags;
 
@@ -59,7 +53,7 @@ pub struct Smolvlm<B: Backend> {
 }
 
 struct Frozen {
-    llama: Llama,
+    decoder: Decoder,
     chat: Chat,
     /// Tokens per side of the image.
     side: usize,
@@ -67,7 +61,7 @@ struct Frozen {
 
 impl std::fmt::Debug for Frozen {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        self.llama.config.fmt(f)
+        self.decoder.config.fmt(f)
     }
 }
 
@@ -120,28 +114,14 @@ impl<B: Backend> Smolvlm<B> {
             "lora_alpha": self.config.alpha,
             "lora_dropout": 0.0,
             "bias": "none",
-            "target_modules": adapters::target_modules(),
+            "target_modules": lora::target_modules(self.adapters.iter().flatten()),
             "inference_mode": true,
         });
-        let tensors = self.layers(&[]).enumerate().flat_map(|(index, layer)| {
-            adapters::in_peft_layout(index, layer.adapters, &layer.frozen.projections)
-        });
-        (config, tensors.collect())
-    }
-
-    fn layers<'a>(&'a self, first_rows: &'a [usize]) -> impl Iterator<Item = DecoderLayer<'a, B>> {
-        let pairs = self.frozen.llama.layers.iter().zip(&self.adapters);
-        let may_round = B::ad_enabled(&self.adapters[0][0].parameters()[0].device());
-        pairs.map(move |(frozen, adapters)| DecoderLayer {
-            frozen,
-            adapters,
-            first_rows,
-            may_round,
-        })
+        (config, lora::in_peft_layout(self.adapters.iter().flatten()))
     }
 
     fn image(&self, input: &TaskInput<B>) -> Image<B> {
-        Image::of(input, self.frozen.side, self.frozen.llama.config.hidden_size)
+        Image::of(input, self.frozen.side, self.frozen.decoder.config.hidden_size)
     }
 
     fn questions(&self, input: &TaskInput<B>) -> Vec<Question> {
@@ -161,7 +141,7 @@ impl<B: Backend> Smolvlm<B> {
         let id = |token: &(usize, Token)| Some(token.1.id()? as usize);
         let ids =
             Vec::from_iter(std::collections::BTreeSet::from_iter(tokens.iter().filter_map(id)));
-        let words = self.frozen.llama.embed_tokens.rows(&ids, &image.tokens.device());
+        let words = self.frozen.decoder.embed_tokens.rows(&ids, &image.tokens.device());
         let own = Tensor::cat(vec![image.tokens.clone(), image.pooled()], 1);
         let (per_question, objects) = (own.dims()[1], image.tokens.dims()[1]);
         let rows = tokens.iter().map(|&(question, token)| match token {
@@ -181,33 +161,23 @@ impl<B: Backend> Smolvlm<B> {
         looking: &[Sequence],
         heads: &[[usize; 2]],
     ) -> (Tensor<B, 2>, Tensor<B, 4>) {
-        let (llama, [batch, choices]) = (&self.frozen.llama, input.dims());
-        let round = |size| input.padding.round(size);
+        let (decoder, [batch, choices]) = (&self.frozen.decoder, input.dims());
+        let (round, device) = (|size| input.padding.round(size), input.device());
         sequences.pad(round(sequences.tokens.len()));
-        let (image, rotary) = (self.image(input), llama.config.rotary(&sequences.positions));
-        let readout = Readout::new(&sequences, looking, round, &input.device());
-        let attention = Attention {
-            lengths: sequences.list.iter().map(|sequence| sequence.rows().len()).collect(),
-            heads: rotary.heads,
-            ends: Some(sequences.ends[..].into()),
-            mask: None,
-            factors: product_type(),
+        let (image, rotary) = (self.image(input), decoder.config.rotary(&sequences.positions));
+        let mut watched = Watched {
+            attention: sequences.attention(rotary.heads),
+            readout: Readout::new(&sequences, looking, round, &device),
+            heads,
+            width: decoder.config.head_width(),
+            on_image: Vec::new(),
         };
+        let first_rows = sequences.first_rows();
+        let rounding = Rounding { is_allowed: B::ad_enabled(&device), exact_rows: &first_rows };
+        let states = narrow(self.embed(&sequences.tokens, &image));
+        let states = decoder.forward(states, &rotary, &self.adapters, rounding, &mut watched);
 
-        let (mut states, mut attended) =
-            (narrow(self.embed(&sequences.tokens, &image)), Vec::new());
-        let first = starts(&attention.lengths);
-        for (index, layer) in self.layers(&first).enumerate() {
-            let heads = heads.iter().filter(|pair| pair[0] == index).map(|pair| pair[1]);
-            let heads = Vec::from_iter(heads);
-            if !heads.is_empty() {
-                let rotated = layer.rotated(states.clone(), &rotary);
-                attended.push(readout.attention(rotated, &heads, llama.config.head_width()));
-            }
-            states = layer.mlp(layer.attend(states, &rotary, &attention));
-        }
-
-        let maps = image.on_objects(Tensor::cat(attended, 1).swap_dims(1, 2).flatten(1, 2));
+        let maps = image.on_objects(Tensor::cat(watched.on_image, 1).swap_dims(1, 2).flatten(1, 2));
         let objects = maps.dims()[2];
         (states, maps.reshape([batch, choices, heads.len(), objects]))
     }

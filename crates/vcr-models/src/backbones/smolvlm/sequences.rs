@@ -3,6 +3,8 @@
 use std::ops::Range;
 
 use super::chat::Token;
+use crate::kernels::Attention;
+use crate::layers::product_type;
 
 /// A prompt is there once, followed by all its replies. Each reply sees the prompt and itself, at
 /// the positions that it would have alone.
@@ -55,6 +57,23 @@ impl Sequences {
     pub fn pad(&mut self, rows: usize) {
         self.tokens.resize(rows, (0, Token::Id(0)));
         self.positions.resize(rows, 0);
+    }
+
+    /// What lets each token see its prompt, and its reply so far.
+    pub fn attention(&self, heads: usize) -> Attention {
+        Attention {
+            lengths: self.list.iter().map(|sequence| sequence.rows().len()).collect(),
+            heads,
+            ends: Some(self.ends[..].into()),
+            mask: None,
+            factors: product_type(),
+        }
+    }
+
+    /// Each sequence's first token. Its state grows to thousands of times any other's (arXiv
+    /// 2402.17762), and rounding on the way there would change the gradients by percents.
+    pub fn first_rows(&self) -> Vec<usize> {
+        self.list.iter().map(|sequence| sequence.prompt.start).collect()
     }
 
     /// Each word of each reply, and then the token `end`.

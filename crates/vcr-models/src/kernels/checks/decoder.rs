@@ -6,8 +6,9 @@ use burn_flex::Flex;
 use fused_ops::Target;
 
 use super::{Comparison, Input, by_kernel, compare, numbers};
+use crate::decoder::SelfAttention;
 use crate::kernels::{
-    Adapted, Attention, Constant, LogLikelihood, Prepared, Residual, RmsNorm, Rotary, Step, SwiGlu,
+    Adapted, Attention, Constant, LogLikelihood, Prepared, Residual, RmsNorm, Rotary, SwiGlu,
     target, with_gradient_checkpointing,
 };
 use crate::layers::starts;
@@ -120,13 +121,13 @@ pub fn block<B: AutodiffBackend>(comparison: &mut Comparison, dtype: DType) {
     let states = [Input::state([122, 8], 1.0)];
     let inputs = [&states[..], &adapter(8, &[16, 8, 8]), &adapter(16, &[8])].concat();
     let block = |factors| {
-        Residual::new(vec![
-            Step::Norm(norm(8)),
-            Step::Linear(adapted(8, &[16, 8, 8], factors)),
-            Step::Rotate(rotary(122, 2, 2, 8)),
-            Step::Attend(shared_prefixes(2, factors)),
-            Step::Linear(adapted(16, &[8], factors)),
-        ])
+        let self_attn = SelfAttention {
+            input_layernorm: norm(8),
+            qkv_proj: adapted(8, &[16, 8, 8], factors),
+            rotary: rotary(122, 2, 2, 8),
+            o_proj: adapted(16, &[8], factors),
+        };
+        Residual::new((self_attn, shared_prefixes(2, factors)))
     };
     compare::<B, _>(comparison, dtype, &inputs, block);
     let [replayed, kept] = [true, false].map(|is_on| {

@@ -3,7 +3,7 @@
 use burn::prelude::*;
 use burn::tensor::activation::softmax;
 
-use super::llama::LlamaConfig;
+use super::DecoderConfig;
 use crate::layers::{MASKED, exact_product, select_rows, starts};
 
 /// Each sequence has the same room: its prompt padded to the longest, and then what it writes. So no
@@ -26,7 +26,7 @@ pub struct KeyValueCache<B: Backend> {
 impl<B: Backend> KeyValueCache<B> {
     /// Each sequence can take so many `steps` after its prompt.
     pub fn new(
-        config: &LlamaConfig,
+        config: &DecoderConfig,
         prompt_lengths: Vec<usize>,
         room: usize,
         steps: usize,
