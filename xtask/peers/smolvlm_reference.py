@@ -43,7 +43,7 @@ ASKED = [
     "Why is the {} like this?",
 ]
 HEADS = [[0, 1], [1, 0], [1, 3]]
-RANK, ALPHA, TEMPERATURE, BEAMS = 2, 6, 8, 4
+RANK, ALPHA, TEMPERATURE, BEAMS, TILES = 2, 6, 8, 4, 2
 
 
 def write_tiny(folder: Path) -> None:
@@ -160,6 +160,48 @@ class Reference:
         return str(self.tokenizer.decode(written[0, ids.shape[1] :], True)).strip()
 
 
+def tile_coverage(boxes: Tensor, rows: int, columns: int, tokens: int) -> Tensor:
+    """The share of each token that each box covers, for tiles of so many tokens."""
+    size = torch.tensor([columns, rows] * 2)
+    corners = [torch.tensor([x, y] * 2) for y in range(rows) for x in range(columns)]
+    within = [boxes * size - corner for corner in corners]
+    return torch.cat([smolvlm.coverage(own, tokens) for own in [*within, boxes]], 1)
+
+
+def in_tiles(reference: Reference, folder: Path, picture: Image.Image) -> dict[str, Any]:
+    """The answers' log-likelihoods and maps, on the processor's own tiles and prompt."""
+    images = tf.AutoImageProcessor.from_pretrained(folder, backend="pil")
+    processor = tf.Idefics3Processor(images, reference.tokenizer, len(reference.image))
+    options = {"size": {"longest_edge": TILES * images.max_image_size["longest_edge"]}}
+    grid = images([[picture]], return_row_col_info=True, **options)
+    rows, columns = int(grid["rows"][0][0]), int(grid["cols"][0][0])
+    covered = tile_coverage(reference.boxes, rows, columns, len(reference.image))
+    question, *choices = (
+        smolvlm.write(spans(text), "marks", reference.boxes)[0] for text in [QUESTION, *CHOICES[0]]
+    )
+    opening = reference.tokenizer.apply_chat_template(
+        smolvlm.conversation([question]), add_generation_prompt=True, tokenize=False
+    )
+    prompt = processor([[picture]], [opening], return_tensors="pt", **options)
+    start = prompt.input_ids.shape[1]
+    seen = reference.network.model.get_image_features(prompt.pixel_values).pooler_output
+    found, maps = [], []
+    for choice in choices:
+        ids = torch.cat([prompt.input_ids, reference.ids(f" {choice}{SPECIAL[1]}")], 1)
+        output = reference.network(ids, image_hidden_states=seen, output_attentions=True)
+        found.append(
+            output.logits[0, start - 1 : -1].log_softmax(1).gather(1, ids[0, start:, None])
+        )
+        is_image = ids[0] == reference.tokenizer.convert_tokens_to_ids(smolvlm.IMAGE)
+        weights = torch.stack([output.attentions[layer][0, head] for layer, head in HEADS])
+        maps.append(smolvlm.on_objects(weights[:, start:-1, is_image].sum(1), covered))
+    return {
+        "grid": [rows, columns],
+        "log_likelihoods": torch.cat(found).flatten().tolist(),
+        "maps": torch.stack(maps).flatten().tolist(),
+    }
+
+
 def with_gradient(reference: Reference, out: Path) -> dict[str, Any]:
     reference.network = smolvlm.with_adapters(reference.network, RANK, ALPHA)
     factors = smolvlm.factors(reference.network)
@@ -222,6 +264,10 @@ def main() -> None:
             "beams": [BEAMS, [[q, reference.generate(q, most, BEAMS)] for q in questions[:5]]],
             "letters": [[part.flatten().tolist() for part in task] for task in letters],
         }
+        # An upright strip has fewer tiles, and more rows than columns.
+        pictures = [picture, picture.crop((0, 0, picture.height // 3, picture.height))]
+        tiled = [in_tiles(reference, folder, own) for own in pictures]
+    (out / "tiles.json").write_text(json.dumps([TILES, tiled]) + "\n")
     expected |= with_gradient(reference, out)
     (out / "expected.json").write_text(json.dumps(expected) + "\n")
 

@@ -28,6 +28,8 @@ def write(spans: Spans, tags: str, boxes: Tensor) -> tuple[str, list[int]]:
             side = "on the left" if middle < 0.4 else "on the right"
             place = "in the middle" if 0.4 <= middle < 0.6 else side
             text = f"the {'person' if is_person else text} {place}"
+        if region and tags == "marks":
+            text = f"{'person' if is_person else text} {region - 1}"
         if region and tags == "tokens":
             text += IMAGE
             objects.append(region)

@@ -70,6 +70,8 @@ pub struct Frozen {
     pub modules: Vec<String>,
     /// The name of an image input that the model's own tower computes.
     pub tower: Option<&'static str>,
+    /// What the settings change in that input, such as `-marks`. Each has a store of its own.
+    pub tower_variant: String,
 }
 
 impl Frozen {
@@ -82,6 +84,7 @@ impl Frozen {
             recipe: "frozen",
             modules: Vec::new(),
             tower: None,
+            tower_variant: String::new(),
         }
     }
 }

@@ -13,7 +13,7 @@ use vcr_data::batch::{Objects, Padding, TaskInput, TextEncoding, Units, region_e
 use vcr_data::store::f16;
 use vcr_data::{AnnotatedImage, Record, Task, Vocabulary};
 use vcr_models::Backbone;
-use vcr_models::encoders::{ImageEncoder, ImageTokenizer};
+use vcr_models::encoders::{ImageEncoder, ImageTokenizer, with_marks};
 use vcr_models::smolvlm::{IMAGE_TOKENS, Scoring, Smolvlm, SmolvlmConfig, Tags};
 
 #[derive(serde::Deserialize)]
@@ -32,6 +32,14 @@ struct Expected {
     letters: [[Vec<f32>; 2]; 2],
     /// With the adapters, and tags as positions.
     scores: Vec<f32>,
+    maps: Vec<f32>,
+}
+
+/// For one picture in tiles, with tags as numbers.
+#[derive(serde::Deserialize)]
+struct Tiled {
+    grid: [usize; 2],
+    log_likelihoods: Vec<f32>,
     maps: Vec<f32>,
 }
 
@@ -145,8 +153,39 @@ impl Reference {
         rows
     }
 
+    /// Two pictures with different numbers of tiles share a batch.
+    fn check_tiles<B: Backend>(&self) {
+        let file = std::fs::read(self.folder.join("smolvlm-reference/tiles.json")).unwrap();
+        let (tiles, expected): (usize, [Tiled; 2]) = serde_json::from_slice(&file).unwrap();
+        let (whole, device) = (&self.picture.pixels, Default::default());
+        let strip = image::imageops::crop_imm(whole, 0, 0, whole.height() / 3, whole.height());
+        let pictures = [whole.clone(), strip.to_image()].map(|own| AnnotatedImage::new(own, &[]));
+        let tower = ImageTokenizer::<B>::load(&self.folder.join("smolvlm"), &device).unwrap();
+        let tower = tower.with_tiles(tiles);
+        let grids = pictures.each_ref().map(|own| tower.tiling().unwrap().grid(own));
+        assert_eq!(grids, expected.each_ref().map(|own| own.grid));
+
+        let (mut tokens, [rows, width]) = (tower.encode(&pictures), tower.dims());
+        assert!(tokens[0].len() > tokens[1].len());
+        tokens.iter_mut().for_each(|own| own.resize(rows * width, 0.0));
+        let [one, _] = self.inputs::<B>(&self.expected.question, &tokens[0], rows);
+        let candidates = [&one.candidates[..], &one.candidates].concat();
+        let mut input = TaskInput::new(one.objects.repeated(2), candidates, one.padding);
+        let tokens = Tensor::from_data(TensorData::new(tokens.concat(), [2, rows, width]), &device);
+        input.image_inputs.insert(IMAGE_TOKENS.into(), tokens);
+        input.image_grids.insert(IMAGE_TOKENS.into(), grids.into());
+
+        let model = self.model::<B>(Tags::Marks);
+        let both = |part: fn(&Tiled) -> &[f32]| expected.each_ref().map(part).concat();
+        let found = model.log_likelihoods(&input).concat();
+        assert_within("in tiles", gap(&found, &both(|own| &own.log_likelihoods)), 1e-3);
+        let maps = values(model.forward(&input).maps.unwrap());
+        assert_within("  their maps", gap(&maps, &both(|own| &own.maps)), 1e-3);
+    }
+
     fn check<B: AutodiffBackend>(&self, tolerance: f32) {
         let rows = self.check_inference::<B::InnerBackend>();
+        self.check_tiles::<B::InnerBackend>();
         let mut model = self.model::<B>(Tags::Positions);
         let adapters = self.folder.join("smolvlm-reference/adapters.safetensors");
         model.load_from(&mut SafetensorsStore::from_file(adapters)).unwrap();
@@ -299,4 +338,27 @@ fn the_measured_head_is_the_one_that_is_most_on_the_tagged_boxes() {
         .load::<Flex>(SmolvlmConfig { heads: 1, ..Default::default() })
         .load_record(record);
     assert_eq!(loaded.heads(&other), expected);
+}
+
+#[test]
+fn the_tower_sees_the_marks_only_if_it_is_asked_to() {
+    let Reference { folder, picture, .. } = Reference::tiny();
+    let tokens = |has_marks, picture: &AnnotatedImage| {
+        let tower = ImageTokenizer::<Flex>::load(&folder.join("smolvlm"), &Default::default());
+        tower.unwrap().with_tiles(2).with_marks(has_marks).encode(std::slice::from_ref(picture))
+    };
+    let drawn = AnnotatedImage::new(with_marks(&picture), &[]);
+    assert!(tokens(true, &picture) == tokens(false, &drawn));
+    assert!(tokens(true, &picture) != tokens(false, &picture));
+}
+
+#[test]
+fn a_tag_keeps_its_number_when_another_object_is_hidden() {
+    let reference = Reference::tiny();
+    let model = reference.model::<Flex>(Tags::Marks);
+    let found = |question| {
+        let [input, _] = reference.inputs::<Flex>(question, &reference.expected.image, 9);
+        model.log_likelihoods(&input.without_objects(&[Some(1)]))
+    };
+    assert_eq!(found("Is [2] near [0]?"), found("Is person 2 near person 0?"));
 }

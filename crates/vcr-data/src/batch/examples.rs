@@ -48,6 +48,9 @@ pub struct Examples {
 }
 
 impl Examples {
+    /// The content of a store whose images differ in their number of rows.
+    pub const GRIDS: &str = "grids";
+
     /// The width of a region store for features of `width`.
     pub fn region_store_width(width: usize) -> usize {
         CORNERS + width
@@ -91,7 +94,8 @@ impl Examples {
         Self { sentences: Some(sentences), ..self }
     }
 
-    /// Adds an input of a backbone's own. `store` has the same number of rows for each image.
+    /// Adds an input of a backbone's own. `store` has the same number of rows for each image or,
+    /// if it holds [`GRIDS`](Self::GRIDS), a [`grid_entry`](super::grid_entry).
     pub fn with_image_input(mut self, name: &str, store: FeatureStore) -> Self {
         self.image_inputs.push((name.into(), store));
         self
@@ -160,12 +164,11 @@ impl Examples {
     /// labels, under each answer.
     pub fn extents(&self) -> Vec<Extent> {
         let records = self.split.records().par_iter().enumerate();
-        let image_rows: usize = self.image_inputs.iter().map(|(_, store)| store.rows(0)).sum();
         records
             .map_init(Default::default, |counts, (question, record)| {
                 let (tokens, text_is_cut) = self.text.longest_candidate(record, counts);
                 Extent {
-                    length: tokens + self.region_count(question) + image_rows,
+                    length: tokens + self.region_count(question) + self.image_rows(question),
                     choices: record.choice_counts(),
                     text_is_cut,
                     objects_are_cut: record.objects.len() > self.regions.max_objects,
@@ -197,6 +200,7 @@ impl Examples {
         };
         let rationales = TaskInput {
             image_inputs: answers.image_inputs.clone(),
+            image_grids: answers.image_grids.clone(),
             ..self.text_input(&rationales, objects)?
         };
         let tensor = |label: fn(&Labels) -> usize| {
@@ -269,11 +273,20 @@ impl Examples {
         for (name, store) in &self.image_inputs {
             let images = asked.iter().map(|&(question, _)| self.split.image_of(question));
             store.will_read(images.clone());
-            let entries = images.map(|image| store.entry_of_rows(image, store.rows(0)));
-            let entries = entries.collect::<Result<Vec<_>>>()?;
-            input = input.with_image_input(name, &entries, store.manifest().width);
+            let width = store.manifest().width;
+            input = if store.manifest().content == Self::GRIDS {
+                let entries = images.map(|image| store.entry(image));
+                input.with_gridded_input(name, &entries.collect::<Result<Vec<_>>>()?, width)
+            } else {
+                let entries = images.map(|image| store.entry_of_rows(image, store.rows(0)));
+                input.with_image_input(name, &entries.collect::<Result<Vec<_>>>()?, width)
+            };
         }
         Ok(input)
+    }
+
+    fn image_rows(&self, question: usize) -> usize {
+        self.image_inputs.iter().map(|(_, store)| store.rows(self.split.image_of(question))).sum()
     }
 
     fn text_input<B: Backend>(

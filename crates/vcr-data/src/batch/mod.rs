@@ -59,8 +59,18 @@ pub struct TaskInput<B: Backend> {
     pub sentences: Option<Tensor<B, 3>>,
     /// `[batch, rows, width]` for each input of the backbone's own, by its name.
     pub image_inputs: BTreeMap<String, Tensor<B, 3>>,
+    /// For each of those whose number of rows varies, every question's `[rows, columns]` of tiles.
+    /// Its tensor is padded with zeros to the most rows.
+    pub image_grids: BTreeMap<String, Vec<[usize; 2]>>,
     /// How a model should round the sizes that it derives.
     pub padding: Padding,
+}
+
+/// An image's entry in the store of an input whose number of rows varies: a row that begins with
+/// its `grid`, and then its `features`, in rows of `width`.
+pub fn grid_entry(grid: [usize; 2], features: &[f32], width: usize) -> Vec<f16> {
+    let first = grid.map(|count| count as f32).into_iter().chain(std::iter::repeat(0.0));
+    first.take(width).chain(features.iter().copied()).map(f16::from_f32).collect()
 }
 
 /// The candidates' tokens as padded tensors, each `[batch, choices, tokens]`.
@@ -88,6 +98,7 @@ impl<B: Backend> TaskInput<B> {
             word_features: None,
             sentences: None,
             image_inputs: BTreeMap::new(),
+            image_grids: BTreeMap::new(),
             padding,
         }
     }
@@ -116,6 +127,20 @@ impl<B: Backend> TaskInput<B> {
     pub fn with_image_input(mut self, name: &str, entries: &[&[f16]], width: usize) -> Self {
         let shape = [entries.len(), entries[0].len() / width, width];
         self.image_inputs.insert(name.into(), self.features(entries.concat(), shape));
+        self
+    }
+
+    /// The same for an input whose number of rows varies, from a [`grid_entry`] for each question.
+    pub fn with_gridded_input(mut self, name: &str, entries: &[&[f16]], width: usize) -> Self {
+        let grids = entries.iter().map(|entry| [0, 1].map(|at| entry[at].to_f32() as usize));
+        self.image_grids.insert(name.into(), grids.collect());
+        let longest = entries.iter().map(|entry| entry.len() - width).fold(0, usize::max);
+        let mut values = vec![f16::ZERO; entries.len() * longest];
+        for (own, entry) in values.chunks_mut(longest).zip(entries) {
+            own[..entry.len() - width].copy_from_slice(&entry[width..]);
+        }
+        let shape = [entries.len(), longest / width, width];
+        self.image_inputs.insert(name.into(), self.features(values, shape));
         self
     }
 
@@ -211,8 +236,15 @@ impl<B: Backend> Batch<B> {
     /// Moves a batch that a worker thread has made on the host to the backend that computes.
     pub fn into_backend<T: Backend>(self, device: &T::Device) -> Batch<T> {
         let Self { answers, rationales, answer_labels, rationale_labels, evidence } = self;
-        let TaskInput { objects, candidates, word_features, sentences, image_inputs, padding } =
-            answers;
+        let TaskInput {
+            objects,
+            candidates,
+            word_features,
+            sentences,
+            image_inputs,
+            image_grids,
+            padding,
+        } = answers;
         // Without a second owner, the host's buffers move and are not copied.
         drop((rationales.objects, rationales.image_inputs));
         let answers = TaskInput {
@@ -223,6 +255,7 @@ impl<B: Backend> Batch<B> {
             image_inputs: (image_inputs.into_iter())
                 .map(|(name, rows)| (name, transfer(rows, device)))
                 .collect(),
+            image_grids,
             padding,
         };
         let rationales = TaskInput {
@@ -231,6 +264,7 @@ impl<B: Backend> Batch<B> {
             word_features: rationales.word_features.map(|words| transfer(words, device)),
             sentences: rationales.sentences.map(|vectors| transfer(vectors, device)),
             image_inputs: answers.image_inputs.clone(),
+            image_grids: answers.image_grids.clone(),
             padding,
         };
         Batch {

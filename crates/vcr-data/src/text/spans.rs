@@ -16,6 +16,8 @@ pub struct Span {
     pub is_person: bool,
     /// Whether it begins a sentence and was not typed, so that it is to get a capital.
     pub needs_capital: bool,
+    /// For the last span of a tag, the number of its object, even if that has no box in the batch.
+    pub object: Option<usize>,
 }
 
 /// Each span with its region. Typed text keeps its spaces. VCR splits its text at every mark, and
@@ -32,6 +34,7 @@ pub fn spans(words: &[Word]) -> Vec<(Span, usize)> {
             is_spaced: before == " ",
             is_person: word.is_person,
             needs_capital: spans.is_empty() && (word.spaces.is_none() || word.tag.is_some()),
+            object: word.tag.map(|(object, _)| object),
             ..Span::default()
         };
         if !own.is_spaced {
@@ -51,13 +54,14 @@ pub fn join(spans: &[(Span, usize)]) -> String {
     spans.iter().flat_map(|(span, _)| [space(span), &span.text]).collect()
 }
 
-/// The first span of `text` is like `first`, and the last has the `region`.
+/// The first span of `text` is like `first`, and the last has its object and the `region`.
 fn push(spans: &mut Vec<(Span, usize)>, mut text: &str, mut first: Span, region: usize) {
     while !text.is_empty() {
         let own;
         (own, text) = text.split_at(text.floor_char_boundary(MOST_BYTES));
-        let next = Span { is_person: first.is_person, ..Span::default() };
-        let span = Span { text: own.into(), ..std::mem::replace(&mut first, next) };
+        let object = first.object.filter(|_| text.is_empty());
+        let next = Span { is_person: first.is_person, object: first.object, ..Span::default() };
+        let span = Span { text: own.into(), object, ..std::mem::replace(&mut first, next) };
         spans.push((span, if text.is_empty() { region } else { 0 }));
     }
 }

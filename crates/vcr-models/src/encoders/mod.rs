@@ -3,6 +3,7 @@
 mod bert;
 mod boxed;
 mod detr;
+mod marks;
 mod mask;
 mod masked;
 mod pixels;
@@ -18,6 +19,7 @@ use std::path::{Path, PathBuf};
 pub use bert::{WordEncoder, check_bert_folder, check_bert_tokenizer};
 pub use boxed::ResNetEncoder;
 pub use detr::{Detection, Detector, check_detector_folder};
+pub use marks::with_marks;
 pub(crate) use masked::CNN_PARTS;
 pub use masked::MaskedEncoder;
 pub use pixels::PixelEncoder;
@@ -76,10 +78,15 @@ pub trait RegionEncoder {
     }
 }
 
-/// Describes a whole image by a fixed number of rows, such as one for each patch.
+/// Describes a whole image by rows, such as one for each patch.
 pub trait ImageEncoder {
-    /// `[rows, width]`
+    /// `[rows, width]`; with [`tiling`](Self::tiling), the most rows.
     fn dims(&self) -> [usize; 2];
+
+    /// How it cuts an image up, if its number of rows depends on that.
+    fn tiling(&self) -> Option<&dyn Tiling> {
+        None
+    }
 
     /// The row-major features of each image.
     fn encode(&self, images: &[AnnotatedImage]) -> Vec<Vec<f32>>;
@@ -88,6 +95,13 @@ pub trait ImageEncoder {
     fn files(&self) -> Vec<PathBuf> {
         Vec::new()
     }
+}
+
+/// How an [`ImageEncoder`] cuts an image up.
+pub trait Tiling {
+    /// `[rows, columns]`, which a backbone gets in
+    /// [`image_grids`](vcr_data::batch::TaskInput::image_grids).
+    fn grid(&self, image: &AnnotatedImage) -> [usize; 2];
 }
 
 /// Sees nothing, not even where the boxes are: for a baseline that has only the text.

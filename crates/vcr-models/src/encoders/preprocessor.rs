@@ -125,7 +125,10 @@ impl Preprocessor {
 
     /// The normalised `[height, width, 3]` pixels of `image` at that size.
     pub fn apply(&self, image: &RgbImage, size: [usize; 2]) -> Vec<f32> {
-        let resized = self.resize(image, size);
+        self.normalise(&self.resize(image, size))
+    }
+
+    pub fn normalise(&self, image: &RgbImage) -> Vec<f32> {
         let scale = if self.do_rescale { self.rescale_factor } else { 1.0 };
         let (mean, std) = if self.do_normalize {
             (self.image_mean, self.image_std)
@@ -134,6 +137,6 @@ impl Preprocessor {
         };
         let normalise =
             |pixel: &[u8; 3]| [0, 1, 2].map(|c| (f32::from(pixel[c]) * scale - mean[c]) / std[c]);
-        resized.as_chunks().0.iter().flat_map(normalise).collect()
+        image.as_chunks().0.iter().flat_map(normalise).collect()
     }
 }

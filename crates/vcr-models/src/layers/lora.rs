@@ -22,7 +22,7 @@ pub struct Projection {
 
 impl Projection {
     /// `layers` are names under `prefix`, each with the number of its outputs.
-    pub fn load(
+    pub(crate) fn load(
         weights: &Weights,
         prefix: &str,
         inputs: usize,

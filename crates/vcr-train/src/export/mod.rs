@@ -41,7 +41,12 @@ impl Run {
         }
         let mut files = Vec::new();
         if let (Some(trained), ModelConfig::Smolvlm(config)) = (&trained, &self.settings.model) {
-            if with_peft || config.tags != Tags::Tokens || !self.inputs.has_tags {
+            let is_plain = match config.tags {
+                Tags::Names | Tags::Positions => true,
+                Tags::Tokens => !self.inputs.has_tags,
+                Tags::Marks => false,
+            };
+            if with_peft || is_plain {
                 let base = self.inputs.artifacts.find(&self.settings, &trained.needs)?;
                 files = shared.peft_files(&trained.networks, base.frozen_folder())?;
             } else {

@@ -187,9 +187,11 @@ impl Artifacts {
                 self.find_model(&text.model, "sentences 1", SENTENCE_MODEL)?,
             ));
         }
-        let tower = needs.frozen.as_ref().and_then(|frozen| frozen.tower).zip(frozen.clone());
-        if let Some((name, model)) = tower.filter(|_| objects.encoder != ObjectSettings::NONE) {
-            encoders.push((Role::Tower, Artifact { name: name.into(), ..model }));
+        if let Some(Frozen { tower: Some(name), tower_variant, .. }) = &needs.frozen
+            && let Some(model) = frozen.clone().filter(|_| objects.encoder != ObjectSettings::NONE)
+        {
+            let fingerprint = format!("{}{tower_variant}", model.fingerprint);
+            encoders.push((Role::Tower, Artifact { name: name.to_string(), fingerprint, ..model }));
         }
         for (index, (name, encoder)) in needs.image_inputs.iter().enumerate() {
             encoders.push((Role::ImageInput(index), own(name, encoder.files())?));

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use burn::prelude::Backend;
 use indicatif::DecimalBytes;
 use rayon::prelude::*;
-use vcr_data::batch::Examples;
+use vcr_data::batch::{Examples, grid_entry};
 use vcr_data::store::{FeatureStore, Manifest, f16};
 use vcr_data::{Part, Task};
 use vcr_models::encoders::ImageEncoder;
@@ -87,7 +87,8 @@ impl<'a> StoreBuilder<'a> {
         (id, encoder): &'a (Artifact, Arc<dyn ImageEncoder>),
     ) -> Self {
         let (split, [rows, width]) = (&checked.split, encoder.dims());
-        let manifest = Manifest::new("images", split.image_count(), width)
+        let content = if encoder.tiling().is_some() { Examples::GRIDS } else { "images" };
+        let manifest = Manifest::new(content, split.image_count(), width)
             .with_encoder(&id.name, &id.store_fingerprint())
             .with_data(&checked.images);
         Self {
@@ -102,8 +103,14 @@ impl<'a> StoreBuilder<'a> {
                 let images = range.into_par_iter().map(|index| checked.load_image(index, false));
                 let images = images.collect::<Result<Vec<_>, _>>()?;
                 let features = encoder.encode(&images);
-                id.check_sizes(&features, images.iter().map(|_| rows * width))?;
-                Ok(features.into_iter().map(rounded).collect())
+                let Some(tiling) = encoder.tiling() else {
+                    id.check_sizes(&features, images.iter().map(|_| rows * width))?;
+                    return Ok(features.into_iter().map(rounded).collect());
+                };
+                let whole_rows = |own: &Vec<f32>| (own.len() / width).clamp(1, rows) * width;
+                id.check_sizes(&features, features.iter().map(whole_rows))?;
+                let entry = |(image, own): (_, Vec<_>)| grid_entry(tiling.grid(image), &own, width);
+                Ok(images.iter().zip(features).map(entry).collect())
             }),
         }
     }

@@ -38,6 +38,56 @@ fn it_learns_with_each_kind_of_tag_and_stores_only_its_adapters() {
 }
 
 #[test]
+fn tiles_and_marks_have_stores_of_their_own_and_no_score_depends_on_the_batch() {
+    let sandbox = Sandbox::with_model(SMOLVLM);
+    // Pictures of other proportions have other numbers of tiles.
+    let mut lines = String::new();
+    for (index, (width, height)) in [(90, 90), (120, 40), (40, 120)].into_iter().enumerate() {
+        let colour = |x: u32, y: u32| image::Rgb([2 * x as u8, 2 * y as u8, (x * y) as u8]);
+        let picture = image::RgbImage::from_fn(width, height, colour);
+        std::fs::create_dir_all(sandbox.path("shapes")).unwrap();
+        picture.save(sandbox.path(&format!("shapes/{index}.png"))).unwrap();
+        let line = json!({
+            "image": format!("{index}.png"), "question": "What is [1]?", "answer": index % 2,
+            "answers": ["a red star", "the square by [0]"],
+            "objects": [{"name": "star", "box": [2, 2, 20, 30]}, {"name": "square", "box": [22, 5, 38, 38]}],
+        });
+        lines += &format!("{line}\n");
+    }
+    sandbox.write("shapes/val.jsonl", &lines);
+    let scores = |run: &str, options: &str| {
+        sandbox.train(run, &format!("--preset {SMOLVLM} --epochs 1 {options}"));
+        let dumped = |name: &str, lines: &str| {
+            sandbox.write("shapes/val.jsonl", lines);
+            sandbox
+                .json(&format!("predict {run} --data shapes --split val --out {run}-{name}.jsonl"));
+            let lines = self::lines(&sandbox, &format!("{run}-{name}.jsonl"));
+            numbers(&lines.last().unwrap()["answers"]["probabilities"])
+        };
+        let together = dumped("all", &lines);
+        assert_close(&together, &dumped("last", lines.lines().last().unwrap()), 1e-5);
+        together
+    };
+    let found = [
+        scores("one", "--set model.tags=marks"),
+        scores("marks", "--set model.tags=marks --set model.tiles=3"),
+        scores("names", "--set model.tags=names --set model.tiles=3"),
+    ];
+    assert!(found[0] != found[1] && found[1] != found[2]);
+    let tower = |run: &str| {
+        let inputs: Value =
+            serde_json::from_str(&sandbox.read(&format!("{run}/inputs.json"))).unwrap();
+        inputs["encoders"][1]["fingerprint"].as_str().unwrap().to_owned()
+    };
+    assert!(tower("one") != tower("marks") && tower("marks") != tower("names"));
+    let judged = sandbox.json("eval marks --faithfulness --explain --max-tokens 3");
+    assert!(judged["faithfulness"]["random"]["q_a"].is_f64());
+    sandbox.json(&format!("ask marks {ASK} --answer yes --answer no --out tiled.png"));
+    sandbox.json("export marks --out exported");
+    assert!(!sandbox.path("exported/adapter_config.json").exists());
+}
+
+#[test]
 fn every_similarity_reaches_the_adapters_and_the_other_commands_read_the_maps() {
     let sandbox = Sandbox::with_model(SMOLVLM);
     train(&sandbox, "none", "--align none");

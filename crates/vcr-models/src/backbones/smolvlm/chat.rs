@@ -3,15 +3,21 @@
 //! The template is rendered once, around placeholders, and cut at its special tokens. A user's text
 //! then goes into the gaps, so nothing in it can become a special token.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
+use itertools::iproduct;
 use serde_json::{Value, json};
 use tokenizers::Tokenizer;
 
 use super::template::Template;
 use crate::{Error, Result};
 
+/// Along a side of the picture. The model has learnt no names for more.
+pub const MOST_TILES: usize = 6;
 const IMAGE: &str = "<image>";
+/// Stands for all of the picture in a prompt.
+const PICTURE: Part = Part::Token(Token::Image(0));
 /// What the user says to ask for a rationale.
 const FOLLOW_UP: &str = "How can you tell?";
 /// Stand for the question and the answer.
@@ -47,7 +53,9 @@ pub struct Chat {
     /// Each ends where the assistant starts to reply: to nothing, to a question about the image, and
     /// to the follow-up on its answer.
     prompts: [Vec<Part>; 3],
-    /// What comes between that and the reply's text.
+    /// What takes the picture's place in those, by its rows and columns of tiles.
+    pictures: BTreeMap<[usize; 2], Vec<Part>>,
+    /// What comes between a prompt and the reply's text.
     lead: String,
     /// Whether the template strips the white space around a question, and around an answer.
     strips: [bool; 2],
@@ -56,8 +64,8 @@ pub struct Chat {
 }
 
 impl Chat {
-    /// The decoder knows so many `ids`, and an image has `image_tokens`.
-    pub fn read(folder: &Path, ids: usize, image_tokens: usize) -> Result<Self> {
+    /// The decoder knows so many `ids`, and a tile has `tile_tokens`.
+    pub fn read(folder: &Path, ids: usize, tile_tokens: usize) -> Result<Self> {
         let path = folder.join("tokenizer.json");
         let mut tokenizer =
             read_tokenizer(&path, ids).map_err(|error| Error::file(&path, error))?;
@@ -66,14 +74,13 @@ impl Chat {
         let [blank, question, follow_up, answered] =
             conversations(PLACEHOLDERS).map(|(messages, is_open)| {
                 let text = template.render(messages, is_open)?;
-                cut_at_special_tokens(&tokenizer, &text, image_tokens)
+                cut_at_special_tokens(&tokenizer, &text, 1)
             });
         let checked = |parts: tokenizers::Result<_>| {
             parts.map_err(|error| Error::file(path, format!("the chat template fails: {error}")))
         };
         let prompts = [checked(blank)?, checked(question)?, checked(follow_up)?];
-        let has_image =
-            prompts[1..].iter().all(|parts| parts.contains(&Part::Token(Token::Image(0))));
+        let has_image = prompts[1..].iter().all(|parts| parts.contains(&PICTURE));
         let Some((lead, end)) =
             around_reply(&prompts[1], &checked(answered)?).filter(|_| has_image)
         else {
@@ -83,22 +90,33 @@ impl Chat {
         };
         let changes = "the chat template changes a turn's text by more than stripping it, which is not supported";
         let strips = strips(&template).ok_or_else(|| Error::file(path, changes))?;
+        let pictures = iproduct!(1..=MOST_TILES, 1..=MOST_TILES).map(|(rows, columns)| {
+            let parts = cut_at_special_tokens(&tokenizer, &picture(rows, columns), tile_tokens);
+            Ok(([rows, columns], checked(parts)?))
+        });
+        let pictures = pictures.collect::<Result<_>>()?;
         tokenizer.set_encode_special_tokens(true);
-        Ok(Self { tokenizer, prompts, lead, strips, end })
+        Ok(Self { tokenizer, prompts, pictures, lead, strips, end })
     }
 
     /// The prompt after so many `turns`: none, a question, or a question and its answer.
-    pub fn prompt(&self, turns: &[&[Part]]) -> Vec<Token> {
-        self.encode(self.around_the_last_turns_end(turns).iter().flatten())
+    /// Any picture has these rows and columns of `tiles`.
+    pub fn prompt(&self, tiles: [usize; 2], turns: &[&[Part]]) -> Vec<Token> {
+        self.encode(self.around_the_last_turns_end(tiles, turns).iter().flatten())
     }
 
     /// That prompt up to the end of the user's last text, and the rest of it.
-    pub fn around_the_last_turns_end(&self, turns: &[&[Part]]) -> [Vec<Part>; 2] {
+    pub fn around_the_last_turns_end(
+        &self,
+        tiles: [usize; 2],
+        turns: &[&[Part]],
+    ) -> [Vec<Part>; 2] {
         let (parts, last) = (&self.prompts[turns.len()], [PLACEHOLDERS[0], FOLLOW_UP]);
         let is = |part: &Part, wanted: &str| matches!(part, Part::Text(text) if text == wanted);
         let end = parts.iter().rposition(|part| last.iter().any(|text| is(part, text)));
         let fill = |part: &Part| match PLACEHOLDERS.iter().position(|own| is(part, own)) {
             Some(turn) => stripped(turns[turn], self.strips[turn]),
+            None if *part == PICTURE => self.pictures[&tiles].clone(),
             None => vec![part.clone()],
         };
         let (before, after) = parts.split_at(end.map_or(0, |at| at + 1));
@@ -191,16 +209,27 @@ pub fn stripped(parts: &[Part], strips: bool) -> Vec<Part> {
     parts
 }
 
-/// Each placeholder is a part of its own, and so is the follow-up.
+/// How the model's processor writes a picture in tiles: row by row, and then as a whole.
+fn picture(rows: usize, columns: usize) -> String {
+    const AROUND: &str = "<fake_token_around_image>";
+    let whole = format!("{AROUND}<global-img>{IMAGE}{AROUND}");
+    if rows * columns == 1 {
+        return whole;
+    }
+    let line = |row| {
+        let tile = |column| format!("{AROUND}<row_{row}_col_{column}>{IMAGE}");
+        String::from_iter((1..=columns).map(tile)) + "\n"
+    };
+    format!("{}\n{whole}", String::from_iter((1..=rows).map(line)))
+}
+
+/// Each placeholder is a part of its own, and so is the follow-up. Each image becomes so many tokens.
 fn cut_at_special_tokens(
     tokenizer: &Tokenizer,
     text: &str,
     image_tokens: usize,
 ) -> tokenizers::Result<Vec<Part>> {
-    let text = text
-        .replace(IMAGE, "<fake_token_around_image><global-img><image><fake_token_around_image>");
-    let (encoding, added) =
-        (tokenizer.encode(&*text, false)?, tokenizer.get_added_tokens_decoder());
+    let (encoding, added) = (tokenizer.encode(text, false)?, tokenizer.get_added_tokens_decoder());
     let special = (encoding.get_ids().iter().zip(encoding.get_offsets()))
         .filter(|&(id, &(start, end))| {
             added
@@ -213,13 +242,12 @@ fn cut_at_special_tokens(
     let mut cuts =
         Vec::from_iter(special.chain(placeholders.map(|(at, own)| (at, at + own.len(), None))));
     cuts.sort();
-    let (mut parts, mut done) = (Vec::new(), 0);
+    let (mut parts, mut done, mut places) = (Vec::new(), 0, 0..);
     for (start, end, id) in cuts {
         parts.push(Part::Text(text[done..start].into()));
         match id {
-            _ if &text[start..end] == IMAGE => {
-                parts.extend((0..image_tokens).map(|at| Part::Token(Token::Image(at))))
-            }
+            _ if &text[start..end] == IMAGE => parts
+                .extend(places.by_ref().take(image_tokens).map(|at| Part::Token(Token::Image(at)))),
             Some(id) => parts.push(Part::Token(Token::Id(id))),
             None => parts.push(Part::Text(text[start..end].into())),
         }

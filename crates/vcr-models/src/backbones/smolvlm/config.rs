@@ -7,7 +7,7 @@ use std::sync::Arc;
 use burn::prelude::*;
 use vcr_data::batch::Units;
 
-use super::chat::Chat;
+use super::chat::{Chat, MOST_TILES};
 use super::heads::MeasuredHeads;
 use super::template::template_file;
 use super::{Frozen, IMAGE_TOKENS, Smolvlm, Tags};
@@ -41,6 +41,8 @@ pub struct SmolvlmConfig {
     pub alpha: f64,
     /// How a tag is written.
     pub tags: Tags,
+    /// The tiles along the longer side of the picture; with 1, it is squeezed into one.
+    pub tiles: usize,
     /// How a choice is scored.
     pub scoring: Scoring,
     /// Divides a choice's score, to give its logit.
@@ -73,6 +75,7 @@ impl Default for SmolvlmConfig {
             rank: 8,
             alpha: 16.0,
             tags: Tags::Tokens,
+            tiles: 1,
             scoring: Scoring::Likelihood,
             temperature: 8.0,
             maps: Vec::new(),
@@ -96,6 +99,7 @@ impl crate::backbones::BuiltIn for SmolvlmConfig {
                 inspect: |folder| read_settings(folder).map(|_| vec![template_file(folder)]),
                 recipe: "chat 1",
                 tower: Some(IMAGE_TOKENS),
+                tower_variant: self.tower_variant(),
                 ..crate::Frozen::of(&FILES)
             }),
             ..Needs::default()
@@ -111,19 +115,27 @@ impl crate::backbones::BuiltIn for SmolvlmConfig {
         folder: &Path,
         device: &B::Device,
     ) -> Result<Arc<dyn ImageEncoder>> {
-        Ok(Arc::new(ImageTokenizer::<B>::load(folder, device)?))
+        let tower = ImageTokenizer::<B>::load(folder, device)?.with_tiles(self.tiles);
+        Ok(Arc::new(tower.with_marks(self.tags == Tags::Marks)))
     }
 }
 
-fn read_settings(folder: &Path) -> Result<(usize, DecoderConfig, Chat)> {
-    let (side, config) = (TokenGrid::read(folder)?.side, DecoderConfig::read(folder)?);
-    let chat = Chat::read(folder, config.vocab_size, side * side)?;
-    Ok((side, config, chat))
+fn read_settings(folder: &Path) -> Result<(TokenGrid, DecoderConfig, Chat)> {
+    let (grid, config) = (TokenGrid::read(folder)?, DecoderConfig::read(folder)?);
+    let chat = Chat::read(folder, config.vocab_size, grid.side.pow(2))?;
+    Ok((grid, config, chat))
 }
 
 impl SmolvlmConfig {
+    fn tower_variant(&self) -> String {
+        let tiles = (self.tiles > 1).then(|| format!("-{}-tiles", self.tiles));
+        tiles.unwrap_or_default() + if self.tags == Tags::Marks { "-marks" } else { "" }
+    }
+
     pub(crate) fn validate(&self) -> Result<()> {
         require((1..=512).contains(&self.rank), "rank", "must be from 1 to 512")?;
+        let most = format!("must be from 1 to {MOST_TILES}");
+        require((1..=MOST_TILES).contains(&self.tiles), "tiles", most)?;
         require((1..=16).contains(&self.beams), "beams", "must be from 1 to 16")?;
         require(
             (0.0..=4.0).contains(&self.length_penalty),
@@ -139,7 +151,7 @@ impl SmolvlmConfig {
     /// Loads the decoder in `folder`, and gives it adapters that change nothing yet.
     pub fn load<B: Backend>(&self, folder: &Path, device: &B::Device) -> Result<Smolvlm<B>> {
         self.validate()?;
-        let (side, config, chat) = read_settings(folder)?;
+        let (grid, config, chat) = read_settings(folder)?;
         let (layers, heads) = (config.num_hidden_layers, config.num_attention_heads);
         require(
             self.maps.iter().all(|&[layer, head]| layer < layers && head < heads),
@@ -161,7 +173,7 @@ impl SmolvlmConfig {
         Ok(Smolvlm {
             adapters: decoder.adapters(self.rank, (self.alpha / self.rank as f64) as f32, device),
             measured: (self.heads > 0).then(|| MeasuredHeads::new(self.heads, device)),
-            frozen: Arc::new(Frozen { decoder, chat, side }),
+            frozen: Arc::new(Frozen { decoder, chat, grid }),
             config: Self { maps, ..self.clone() },
         })
     }

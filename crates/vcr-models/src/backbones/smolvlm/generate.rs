@@ -70,7 +70,7 @@ impl<B: Backend> Smolvlm<B> {
     ) -> (Tensor<B, 2>, KeyValueCache<B>) {
         let (decoder, mut prompts) = (&self.frozen.decoder, Sequences::default());
         for (question, asked) in self.questions(input).iter().enumerate() {
-            prompts.push(question, &self.frozen.chat.prompt(&asked.turns()), &[]);
+            prompts.push(question, &self.frozen.chat.prompt(asked.tiles, &asked.turns()), &[]);
         }
         prompts.pad(input.padding.round(prompts.tokens.len()));
         let lengths = Vec::from_iter(prompts.list.iter().map(|own| own.prompt.len()));

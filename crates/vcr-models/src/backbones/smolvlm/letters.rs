@@ -43,7 +43,7 @@ impl Lists {
         let mut turns = question.turns();
         let titled = [&[text("Question: ")], &stripped(turns[0], true)[..]].concat();
         turns[0] = &titled;
-        let [before, after] = chat.around_the_last_turns_end(&turns);
+        let [before, after] = chat.around_the_last_turns_end(question.tiles, &turns);
         let closing = [&[text("\nAnswer with the letter.")], &after[..], &[chat.opening(ANSWER)]];
         let closing = chat.encode(closing.into_iter().flatten());
         let listed = |choice: &Vec<Part>| {

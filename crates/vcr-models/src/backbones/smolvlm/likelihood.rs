@@ -50,7 +50,7 @@ impl<B: Backend> Smolvlm<B> {
     /// log-likelihoods; and the maps.
     fn read_replies(&self, input: &TaskInput<B>) -> (Vec<Target>, Tensor<B, 2>, Tensor<B, 4>) {
         let (chat, questions) = (&self.frozen.chat, self.questions(input));
-        let (mut sequences, blank) = (Sequences::default(), chat.prompt(&[]));
+        let (mut sequences, blank) = (Sequences::default(), chat.prompt([1, 1], &[]));
         let asked = Question::as_replies(&questions, chat);
         for is_blank in [false, true] {
             for (question, (prompt, replies)) in asked.iter().enumerate() {

@@ -47,44 +47,49 @@ pub struct Readout<B: Backend> {
     bias: Tensor<B, 4>,
     /// `[batch, 1, choices, queries]`: 0 for padding.
     is_real: Tensor<B, 4>,
-    /// Among the keys.
-    image: std::ops::Range<usize>,
+    /// So many keys come first, for the image's tokens.
+    image: usize,
 }
 
 impl<B: Backend> Readout<B> {
-    /// `asked` are the sequences that have the image, one for each question.
+    /// `asked` are the sequences that have an image, of up to so many tokens; one for each question.
     pub fn new(
         all: &Sequences,
         asked: &[Sequence],
+        image: usize,
         round: impl Fn(usize) -> usize,
         device: &B::Device,
     ) -> Self {
-        let sizes = asked
-            .iter()
-            .flat_map(|own| own.replies.iter().map(|reply| (own.prompt.len(), reply.len())));
+        let is_image = |row: &usize| matches!(all.tokens[*row].1, Token::Image(_));
+        let prompts: Vec<(Vec<_>, Vec<_>)> =
+            asked.iter().map(|own| own.prompt.clone().partition(is_image)).collect();
+        let sizes = asked.iter().zip(&prompts).flat_map(|(own, (_, text))| {
+            own.replies.iter().map(|reply| (image + text.len(), reply.len()))
+        });
         let height = round(sizes.clone().map(|(_, reply)| reply).fold(1, usize::max));
         let width = round(sizes.map(|(prompt, reply)| prompt + reply).fold(1, usize::max));
         let (mut queries, mut keys) =
             (vec![Vec::new(); asked.len()], vec![Vec::new(); asked.len()]);
         let (mut bias, mut is_real) = (Vec::new(), Vec::new());
-        for (question, Sequence { prompt, replies }) in asked.iter().enumerate() {
+        for (question, (Sequence { prompt, replies }, (seen, text))) in
+            asked.iter().zip(&prompts).enumerate()
+        {
             let padding = std::iter::repeat(prompt.start);
+            let first =
+                seen.iter().copied().chain(padding.clone()).take(image).chain(text.iter().copied());
             for reply in replies {
                 queries[question].extend(reply.clone().chain(padding.clone()).take(height));
                 keys[question]
-                    .extend(prompt.clone().chain(reply.clone()).chain(padding.clone()).take(width));
+                    .extend(first.clone().chain(reply.clone()).chain(padding.clone()).take(width));
                 for query in 0..height {
                     is_real.push(f32::from(query < reply.len()));
-                    bias.extend(
-                        (0..width)
-                            .map(|key| if key <= prompt.len() + query { 0.0 } else { MASKED }),
-                    );
+                    let is_seen = |key| {
+                        key < seen.len() || (image..=image + text.len() + query).contains(&key)
+                    };
+                    bias.extend((0..width).map(|key| if is_seen(key) { 0.0 } else { MASKED }));
                 }
             }
         }
-        let is_image = |token: &&(usize, Token)| matches!(token.1, Token::Image(_));
-        let prompt = all.tokens[asked[0].prompt.clone()].iter();
-        let first = prompt.clone().take_while(|token| !is_image(token)).count();
         let (batch, choices) = (asked.len(), asked[0].replies.len());
         Self {
             queries,
@@ -97,7 +102,7 @@ impl<B: Backend> Readout<B> {
                 TensorData::new(is_real, [batch, 1, choices, height]),
                 device,
             ),
-            image: first..first + prompt.filter(is_image).count(),
+            image,
         }
     }
 
@@ -124,14 +129,13 @@ impl<B: Backend> Readout<B> {
         let scores = exact_product(queries, keys.transpose()) / (width as f64).sqrt();
         let by_head = [batch, heads.len(), choices * height, self.bias.dims()[3]];
         let weights = softmax(scores.reshape(by_head) + self.bias.clone(), 3);
-        let on_image =
-            weights.slice_dim(3, self.image.clone()).reshape([products, height, self.image.len()]);
+        let on_image = weights.narrow(3, 0, self.image).reshape([products, height, self.image]);
         let is_real = self.is_real.clone().expand([batch, heads.len(), choices, height]);
         exact_product(is_real.reshape([products, 1, height]), on_image).reshape([
             batch,
             heads.len(),
             choices,
-            self.image.len(),
+            self.image,
         ]) + FLOOR
     }
 }

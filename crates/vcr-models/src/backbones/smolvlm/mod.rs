@@ -21,17 +21,19 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use burn::prelude::*;
+use itertools::izip;
 use rayon::prelude::*;
 use vcr_data::batch::{Candidate, TaskInput};
 
 use crate::decoder::Decoder;
+use crate::encoders::TokenGrid;
 use crate::layers::lora::{self, Adapter, Rounding};
 use crate::layers::{narrow, select_rows};
 use crate::{Backbone, Prediction};
 use chat::{Chat, Part, Token};
 pub use config::{Scoring, SmolvlmConfig};
 use heads::MeasuredHeads;
-use image::Image;
+use image::{Image, tiles_of};
 use maps::{Readout, Watched};
 use sequences::{Sequence, Sequences};
 pub use tags::Tags;
@@ -55,8 +57,7 @@ pub struct Smolvlm<B: Backend> {
 struct Frozen {
     decoder: Decoder,
     chat: Chat,
-    /// Tokens per side of the image.
-    side: usize,
+    grid: TokenGrid,
 }
 
 impl std::fmt::Debug for Frozen {
@@ -67,6 +68,8 @@ impl std::fmt::Debug for Frozen {
 
 /// One task of one question, with its tags written out.
 struct Question {
+    /// The rows and columns of its picture.
+    tiles: [usize; 2],
     /// The question, and any given answer.
     query: Vec<Vec<Part>>,
     choices: Vec<Vec<Part>>,
@@ -80,7 +83,10 @@ impl Question {
     /// Each question's prompt, and its choices as the assistant's replies.
     fn as_replies(questions: &[Self], chat: &Chat) -> Vec<(Vec<Token>, Vec<Vec<Token>>)> {
         let tokenize = |own: &Self| {
-            (chat.prompt(&own.turns()), own.choices.iter().map(|text| chat.reply(text)).collect())
+            (
+                chat.prompt(own.tiles, &own.turns()),
+                own.choices.iter().map(|text| chat.reply(text)).collect(),
+            )
         };
         questions.par_iter().map(tokenize).collect()
     }
@@ -121,19 +127,21 @@ impl<B: Backend> Smolvlm<B> {
     }
 
     fn image(&self, input: &TaskInput<B>) -> Image<B> {
-        Image::of(input, self.frozen.side, self.frozen.decoder.config.hidden_size)
+        Image::of(input, self.frozen.grid, self.frozen.decoder.config.hidden_size)
     }
 
     fn questions(&self, input: &TaskInput<B>) -> Vec<Question> {
-        let write = |(candidates, corners): (&[Candidate], &Vec<_>)| {
+        let write = |(candidates, corners, tiles): (&[Candidate], &Vec<_>, _)| {
             let texts = candidates.iter().map(|own| self.config.tags.write(own, corners));
             let [question, answer, _] = self.config.tags.write(&candidates[0], corners);
             Question {
+                tiles,
                 query: if answer.is_empty() { vec![question] } else { vec![question, answer] },
                 choices: texts.map(|[.., choice]| choice).collect(),
             }
         };
-        input.candidates.chunks(input.dims()[1]).zip(&input.objects.corners).map(write).collect()
+        let candidates = input.candidates.chunks(input.dims()[1]);
+        izip!(candidates, &input.objects.corners, tiles_of(input)).map(write).collect()
     }
 
     /// `[tokens, width]`, for tokens with their questions.
@@ -167,7 +175,7 @@ impl<B: Backend> Smolvlm<B> {
         let (image, rotary) = (self.image(input), decoder.config.rotary(&sequences.positions));
         let mut watched = Watched {
             attention: sequences.attention(rotary.heads),
-            readout: Readout::new(&sequences, looking, round, &device),
+            readout: Readout::new(&sequences, looking, image.tokens.dims()[1], round, &device),
             heads,
             width: decoder.config.head_width(),
             on_image: Vec::new(),

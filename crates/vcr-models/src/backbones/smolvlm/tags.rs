@@ -14,6 +14,8 @@ pub enum Tags {
     Positions,
     /// Its name, and then the mean of the image's tokens within its box.
     Tokens,
+    /// Its class and its number, such as "person 2", which is drawn on the picture with its box.
+    Marks,
 }
 
 impl Tags {
@@ -25,6 +27,7 @@ impl Tags {
             for (&Piece { region, .. }, span) in pieces.iter().zip(&mut spans) {
                 let mut text = match self {
                     Self::Positions if region > 0 => by_position(span, corners[region]),
+                    Self::Marks => by_number(span),
                     _ => span.text.clone(),
                 };
                 if span.needs_capital {
@@ -46,5 +49,13 @@ fn by_position(span: &Span, [x1, _, x2, _]: [f32; 4]) -> String {
         ..0.6 => "in the middle",
         _ => "on the right",
     };
-    format!("the {} {place}", if span.is_person { "person" } else { &span.text })
+    format!("the {} {place}", class(span))
+}
+
+fn by_number(span: &Span) -> String {
+    span.object.map_or_else(|| span.text.clone(), |number| format!("{} {number}", class(span)))
+}
+
+fn class(span: &Span) -> &str {
+    if span.is_person { "person" } else { &span.text }
 }

@@ -47,7 +47,8 @@ fn smolvlm(folder: &Path, records: &[Record]) -> Vec<Vec<u32>> {
     let ids = |record: &Record| {
         let candidate = encoding.encode(&record.phrasings(Task::Answer)[0], 1);
         let [question, _, answer] = Tags::Names.write(&candidate, &[]);
-        let tokens = [chat.prompt(&[&question]), chat.reply(&answer), vec![Token::Id(chat.end)]];
+        let tokens =
+            [chat.prompt([1, 1], &[&question]), chat.reply(&answer), vec![Token::Id(chat.end)]];
         let id = |token| if let Token::Id(id) = token { id } else { image as u32 };
         tokens.concat().into_iter().map(id).collect()
     };

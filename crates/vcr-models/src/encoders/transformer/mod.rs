@@ -7,6 +7,7 @@ mod patches;
 mod pooling;
 mod sentence_tokenizer;
 mod text;
+mod tiles;
 mod tokens;
 mod tower;
 mod vision;

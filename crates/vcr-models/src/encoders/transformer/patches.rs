@@ -4,7 +4,6 @@ use burn::module::Param;
 use burn::nn::Linear;
 use burn::prelude::*;
 use rayon::prelude::*;
-use vcr_data::AnnotatedImage;
 
 use super::config::TowerConfig;
 use crate::Result;
@@ -34,11 +33,11 @@ impl<B: Backend> Patches<B> {
 
     /// `[images, patches, width]`. `pixels` gives an image as `[side, side, 3]`, and any strip that
     /// is narrower than a patch is left out.
-    pub fn forward(
+    pub fn forward<T: Sync>(
         &self,
-        images: &[AnnotatedImage],
+        images: &[T],
         side: usize,
-        pixels: impl Fn(&AnnotatedImage) -> Vec<f32> + Sync,
+        pixels: impl Fn(&T) -> Vec<f32> + Sync,
     ) -> Tensor<B, 3> {
         let (size, grid, line) = (self.size, side / self.size, 3 * self.size);
         let cut_up = |image| {

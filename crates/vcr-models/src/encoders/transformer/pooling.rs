@@ -11,23 +11,27 @@ use crate::layers::{FrozenLinear, LayerNorm, exact_product, select_rows};
 /// `[regions, side × side]`: the share of each patch that each region covers.
 pub fn coverage(image: &AnnotatedImage, side: usize) -> Vec<f32> {
     let (width, height) = image.pixels.dimensions();
-    image.regions.iter().flat_map(|&corners| box_coverage(corners, [width, height], side)).collect()
+    image
+        .regions
+        .iter()
+        .flat_map(|&corners| box_coverage(corners, [width, height], [side; 2]))
+        .collect()
 }
 
-/// The same for one box, in an image of so many pixels.
+/// The same for one box, in an image of so many pixels and cells.
 pub fn box_coverage(
     [x1, y1, x2, y2]: [f32; 4],
     [width, height]: [u32; 2],
-    side: usize,
+    [across, down]: [usize; 2],
 ) -> impl Iterator<Item = f32> {
-    let along = move |[start, end]: [f32; 2], pixels: u32| {
+    let along = move |[start, end]: [f32; 2], pixels: u32, side: usize| {
         // An empty box counts as one pixel.
         let start = start.min(pixels as f32 - 1.0).max(0.0);
         let [start, end] = [start, end.max(start + 1.0)].map(|at| at * side as f32 / pixels as f32);
         (0..side).map(move |cell| (end.min(cell as f32 + 1.0) - start.max(cell as f32)).max(0.0))
     };
-    along([y1, y2], height)
-        .flat_map(move |rows| along([x1, x2], width).map(move |columns| rows * columns))
+    along([y1, y2], height, down)
+        .flat_map(move |rows| along([x1, x2], width, across).map(move |columns| rows * columns))
 }
 
 /// SigLIP's head: one learnt query attends to the patches.

@@ -3,20 +3,20 @@
 use std::path::Path;
 
 use burn::prelude::*;
+use image::RgbImage;
+use rayon::prelude::*;
 use vcr_data::AnnotatedImage;
 
 use super::config::{TowerConfig, VLM_FAMILIES};
 use super::patches::Patches;
+use super::tiles::Tiles;
 use super::tower::{Tower, tokens_per_pass};
 use crate::encoders::preprocessor::Preprocessor;
-use crate::encoders::{ImageEncoder, read_json};
+use crate::encoders::{ImageEncoder, Tiling, read_json, with_marks};
 use crate::layers::{Activation, FrozenLinear, to_host};
 use crate::{Error, Result};
 
-/// `transformers` shrinks anything larger.
-const LONGEST_EDGE: u64 = 4096;
-
-/// How an image becomes a square of tokens.
+/// How a tile becomes a square of tokens.
 #[derive(Clone, Copy, Debug)]
 pub struct TokenGrid {
     /// Tokens per side.
@@ -45,14 +45,18 @@ impl TokenGrid {
         }
         Ok(Self { side: patches / merged, merged })
     }
+
+    /// Of an image in so many rows and columns of tiles. More than one are followed by the whole image.
+    pub fn tokens(&self, [rows, columns]: [usize; 2]) -> usize {
+        (rows * columns + usize::from(rows * columns > 1)) * self.side.pow(2)
+    }
 }
 
-/// Gives SmolVLM's tokens for an image that is squeezed into one tile.
+/// Gives SmolVLM's tokens for an image: a square of them for each of its tiles.
 #[derive(Debug)]
 pub struct ImageTokenizer<B: Backend> {
-    preprocessor: Preprocessor,
-    /// Pixels per side of the tile.
-    tile: usize,
+    tiles: Tiles,
+    has_marks: bool,
     grid: TokenGrid,
     patches: Patches<B>,
     positions: Tensor<B, 2>,
@@ -70,8 +74,12 @@ impl<B: Backend> ImageTokenizer<B> {
         let width = weights.shape(CONNECTOR).and_then(|shape| shape.first().copied()).unwrap_or(1);
         let connector = weights.of_shape(CONNECTOR, [width, inner * grid.merged.pow(2)], device)?;
         Ok(Self {
-            preprocessor: Preprocessor::read(folder)?.require_square(config.image_size)?,
-            tile: config.image_size,
+            tiles: Tiles {
+                preprocessor: Preprocessor::read(folder)?.require_square(config.image_size)?,
+                side: config.image_size,
+                most: 1,
+            },
+            has_marks: false,
             grid,
             patches: Patches::load(&weights, &config, device)?,
             positions: weights.of_shape(
@@ -89,45 +97,53 @@ impl<B: Backend> ImageTokenizer<B> {
         })
     }
 
-    fn encode_pass(&self, images: &[AnnotatedImage]) -> Vec<Vec<f32>> {
-        let (&Self { ref preprocessor, tile, .. }, TokenGrid { side, merged }) = (self, self.grid);
-        let embedded =
-            self.patches.forward(images, tile, |image| pixels(preprocessor, image, tile));
+    /// Cuts an image into tiles, this many along its longer side, and adds the whole image as one more.
+    /// With 1 there is only that one.
+    pub fn with_tiles(self, most: usize) -> Self {
+        Self { tiles: Tiles { most, ..self.tiles }, ..self }
+    }
+
+    /// Draws [marks](with_marks) on an image first.
+    pub fn with_marks(self, has_marks: bool) -> Self {
+        Self { has_marks, ..self }
+    }
+
+    /// The tokens of one tile after another.
+    fn encode_pass(&self, tiles: &[RgbImage]) -> Vec<f32> {
+        let (&Tiles { ref preprocessor, side: pixels, .. }, TokenGrid { side, merged }) =
+            (&self.tiles, self.grid);
+        let embedded = self.patches.forward(tiles, pixels, |tile| preprocessor.normalise(tile));
         let tokens = (embedded + self.positions.clone().unsqueeze()).flatten(0, 1);
         let [patches, inner] = self.positions.dims();
         // A token is a square of patches, side by side.
         let squares = (self.tower.forward(tokens, patches, None))
-            .reshape([images.len() * side, merged, side, merged * inner])
+            .reshape([tiles.len() * side, merged, side, merged * inner])
             .swap_dims(1, 2)
-            .reshape([images.len() * side * side, merged * merged * inner]);
-        let tokens = to_host(self.connector.forward(squares));
-        tokens.chunks(side * side * self.width).map(Vec::from).collect()
+            .reshape([tiles.len() * side * side, merged * merged * inner]);
+        to_host(self.connector.forward(squares))
     }
-}
-
-/// The model's own processor scales the image to a set length before it makes the tile.
-fn pixels(preprocessor: &Preprocessor, image: &AnnotatedImage, tile: usize) -> Vec<f32> {
-    let Some(longest) = preprocessor.size["longest_edge"].as_u64() else {
-        return preprocessor.apply(&image.pixels, [tile; 2]);
-    };
-    let longest = longest.clamp(1, LONGEST_EDGE) as f64;
-    let aspect = f64::from(image.pixels.width()) / f64::from(image.pixels.height());
-    let even = |length: f64| (length as usize).next_multiple_of(2).max(1);
-    let size = if aspect >= 1.0 {
-        [even(longest / aspect), longest as usize]
-    } else {
-        [longest as usize, even(longest * aspect)]
-    };
-    preprocessor.apply(&preprocessor.resize(&image.pixels, size), [tile; 2])
 }
 
 impl<B: Backend> ImageEncoder for ImageTokenizer<B> {
     fn dims(&self) -> [usize; 2] {
-        [self.grid.side.pow(2), self.width]
+        [self.grid.tokens([self.tiles.most; 2]), self.width]
+    }
+
+    fn tiling(&self) -> Option<&dyn Tiling> {
+        (self.tiles.most > 1).then_some(&self.tiles)
     }
 
     fn encode(&self, images: &[AnnotatedImage]) -> Vec<Vec<f32>> {
+        let (tiles, has_marks) = (&self.tiles, self.has_marks);
+        let cut = |image: &AnnotatedImage| {
+            if has_marks { tiles.cut(&with_marks(image)) } else { tiles.cut(&image.pixels) }
+        };
+        let cut: Vec<_> = images.par_iter().map(cut).collect();
+        let sizes =
+            Vec::from_iter(cut.iter().map(|own| own.len() * self.grid.side.pow(2) * self.width));
+        let all = Vec::from_iter(cut.into_iter().flatten());
         let per_pass = (tokens_per_pass::<B>() / self.positions.dims()[0]).max(1);
-        images.chunks(per_pass).flat_map(|pass| self.encode_pass(pass)).collect()
+        let mut values = all.chunks(per_pass).flat_map(|pass| self.encode_pass(pass));
+        sizes.into_iter().map(|size| values.by_ref().take(size).collect()).collect()
     }
 }
