@@ -43,7 +43,7 @@ ASKED = [
     "Why is the {} like this?",
 ]
 HEADS = [[0, 1], [1, 0], [1, 3]]
-RANK, ALPHA, TEMPERATURE, BEAMS, TILES = 2, 6, 8, 4, 2
+RANK, ALPHA, TEMPERATURE, BEAMS, TILES = 2, 6, 8, 4, 3
 
 
 def write_tiny(folder: Path) -> None:
@@ -188,11 +188,13 @@ def in_tiles(reference: Reference, folder: Path, picture: Image.Image) -> dict[s
     found, maps = [], []
     for choice in choices:
         ids = torch.cat([prompt.input_ids, reference.ids(f" {choice}{SPECIAL[1]}")], 1)
-        output = reference.network(ids, image_hidden_states=seen, output_attentions=True)
+        is_image = ids[0] == reference.tokenizer.convert_tokens_to_ids(smolvlm.IMAGE)
+        states = reference.network.get_input_embeddings()(ids)
+        states[0, is_image] = torch.cat(list(seen))
+        output = reference.network(inputs_embeds=states, output_attentions=True)
         found.append(
             output.logits[0, start - 1 : -1].log_softmax(1).gather(1, ids[0, start:, None])
         )
-        is_image = ids[0] == reference.tokenizer.convert_tokens_to_ids(smolvlm.IMAGE)
         weights = torch.stack([output.attentions[layer][0, head] for layer, head in HEADS])
         maps.append(smolvlm.on_objects(weights[:, start:-1, is_image].sum(1), covered))
     return {

@@ -30,7 +30,7 @@ const NARROW: [(&str, &str); 8] = [
     ("villa", TRANSFORMER),
     ("vl-bert", TRANSFORMER),
     ("siglip", "model.width=16 model.dropout=0 model.cue_gain=1"),
-    ("smolvlm", "model.maps=[[0,1],[1,0]] model.tags=tokens train.gradient_checkpointing=always"),
+    ("smolvlm", "model.maps=[[1,0],[1,1]] model.tags=tokens train.gradient_checkpointing=always"),
 ];
 /// These reach the tuned products. The kernels drop the same values on every backend, but
 /// UNITER's last layer has a dropout of Burn's.

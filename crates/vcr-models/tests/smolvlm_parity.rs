@@ -362,3 +362,15 @@ fn a_tag_keeps_its_number_when_another_object_is_hidden() {
     };
     assert_eq!(found("Is [2] near [0]?"), found("Is person 2 near person 0?"));
 }
+
+/// A layer that gives no map runs as one operation, and any other step by step.
+#[test]
+fn no_score_depends_on_which_layers_give_the_maps() {
+    let reference = Reference::tiny();
+    let [input, _] = reference.inputs::<Flex>("Why?", &reference.expected.image, 9);
+    let [first, last] = [0, 1].map(|layer| {
+        let model = reference.load(SmolvlmConfig { maps: vec![[layer, 0]], ..Default::default() });
+        values(model.forward(&input).scores)
+    });
+    assert_within("scores", gap(&first, &last), 1e-6);
+}

@@ -95,7 +95,7 @@ const IN_F32: &[Mode] = &[Mode::Exact, Mode::Tf32];
 
 /// With heads of 64, as the tensor cores need.
 const TRANSFORMER: &str = "model.width=128 model.heads=2 model.inner_width=160 model.init_std=0.08";
-const SMOLVLM: &str = "model.maps=[[0,1],[1,2]]";
+const SMOLVLM: &str = "model.maps=[[1,1],[1,2]]";
 /// All 8 questions share a pass, so that the feed-forward products are large enough.
 const TUNED: &str = "train.batch=8 train.micro_tokens=9999";
 

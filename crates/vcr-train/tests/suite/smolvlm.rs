@@ -48,7 +48,7 @@ fn tiles_and_marks_have_stores_of_their_own_and_no_score_depends_on_the_batch() 
         std::fs::create_dir_all(sandbox.path("shapes")).unwrap();
         picture.save(sandbox.path(&format!("shapes/{index}.png"))).unwrap();
         let line = json!({
-            "image": format!("{index}.png"), "question": "What is [1]?", "answer": index % 2,
+            "id": index, "image": format!("{index}.png"), "question": "What is [1]?", "answer": index % 2,
             "answers": ["a red star", "the square by [0]"],
             "objects": [{"name": "star", "box": [2, 2, 20, 30]}, {"name": "square", "box": [22, 5, 38, 38]}],
         });

@@ -22,7 +22,7 @@ pub const PRESETS: [&str; 6] =
     [ALIGNED[0], ALIGNED[1], ALIGNED[2], ALIGNED[3], ALIGNED[4], "scenes-tab-vcr"];
 
 /// A tiny random SmolVLM, in the place of a preset's name. A sandbox needs [`Sandbox::with_model`].
-pub const SMOLVLM: &str = "smolvlm --set text.model=smolvlm --set model.maps=[[0,1],[1,2]]";
+pub const SMOLVLM: &str = "smolvlm --set text.model=smolvlm --set model.maps=[[1,1],[1,2]]";
 
 /// With a large ε, Adam's step follows the gradient's size and not just its sign.
 pub const PLAIN_STEPS: &str = "--set train.epochs=1 --set optimizer.epsilon=1 \
