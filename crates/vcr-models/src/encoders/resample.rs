@@ -1,4 +1,4 @@
-//! Resizing to the same bytes as Pillow, which pretrained models' published features assume.
+//! Resizing to the same bytes as Pillow before version 13, which pretrained models' published features assume.
 //!
 //! The `image` crate rounds some pixels the other way, and that alone moves ViT's features
 //! by more than 1e-3.
