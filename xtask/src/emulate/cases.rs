@@ -163,7 +163,8 @@ pub fn all() -> Vec<Case> {
         // Its figures are accuracies, which any rounding can change by a whole question.
         Case { name: "faithfulness", kind: Kind::Training(hiding), modes: &[Mode::Exact] },
         Case { name: "detr", kind: Kind::Command(detect), modes: IN_F32 },
-        Case { name: "generation", kind: Kind::Command(generate), modes: IN_F32 },
+        // With random weights its beams lie so close that TF32 can choose another.
+        Case { name: "generation", kind: Kind::Command(generate), modes: &[Mode::Exact] },
         check("losses", &["check-losses"], IN_F32),
         check(
             "attention",

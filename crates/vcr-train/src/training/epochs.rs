@@ -148,7 +148,8 @@ where
         let (device, batch) = (self.trainer.device().clone(), self.run.settings().train.batch);
         let sample = train.planner.sample(QUESTIONS_FOR_CALIBRATION);
         for network in std::mem::take(&mut self.trainer.networks.list) {
-            let batches = sample.chunks(batch).map(|questions| train.host_batch(questions));
+            let groups = sample.chunks(batch).flat_map(|own| train.planner.micro_batches(own, 1));
+            let batches = groups.map(|questions| train.host_batch(&questions));
             let calibrated = batches.process_results(|batches| {
                 network.calibrate(&mut batches.map(|batch| batch.into_backend(&device).answers))
             })?;

@@ -24,6 +24,8 @@ const USABLE: f64 = 0.6;
 /// A gradient, its sum over the passes, and two moments.
 const BYTES_PER_PARAMETER: f64 = 16.0;
 const QUESTIONS_MEASURED: usize = 4;
+/// Without gradient checkpointing, a decoder holds at least this many times as much.
+const CHECKPOINTING_SAVES: usize = 4;
 /// Beyond this many parameters, a CPU is slow.
 const FULL_SIZE: u64 = 5_000_000;
 
@@ -75,40 +77,63 @@ pub fn fit_micro_batches<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>>
     train: &DataLoader,
     settings: &Settings,
 ) -> Result<()> {
-    if is_cpu::<B>() || !settings.fits_micro_batch() {
+    if is_cpu::<B>() || !settings.fits_micro_batch() || card::memory(trainer.device()).is_none() {
         return Ok(());
     }
     let may_checkpoint = settings.train.gradient_checkpointing == Checkpointing::Auto
         && settings.text.input == TextInput::Chat;
+    // Measuring without checkpointing could fill a small card, so it is done only where it may fit.
+    trainer.is_checkpointing |= may_checkpoint;
+    let mut fit = measure(trainer, train, settings)?;
+    if may_checkpoint && fit.is_some_and(|fit| CHECKPOINTING_SAVES * fit.update <= fit.tokens) {
+        trainer.is_checkpointing = false;
+        let plain = measure(trainer, train, settings)?.filter(|fit| fit.update <= fit.tokens);
+        (trainer.is_checkpointing, fit) = (plain.is_none(), plain.or(fit));
+    }
+    if may_checkpoint && trainer.is_checkpointing {
+        note!("an update does not fit in one pass, so gradient checkpointing is on");
+    }
+    let Some(Fit { tokens, free, .. }) = fit else { return Ok(()) };
+    let tokens = train.planner.fit(tokens);
+    note!(
+        "micro-batches of up to {tokens} tokens fit the {:.1} GiB that are free; `train.micro_tokens` overrides that",
+        free as f64 / f64::from(1 << 30)
+    );
+    Ok(())
+}
+
+#[derive(Clone, Copy)]
+struct Fit {
+    /// The most that a pass can have.
+    tokens: usize,
+    /// The tokens of a device's share of an update.
+    update: usize,
+    /// In bytes.
+    free: u64,
+}
+
+/// `None` if the device does not tell, or cannot hold even the measurement.
+fn measure<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>>(
+    trainer: &mut Trainer<B, M>,
+    train: &DataLoader,
+    settings: &Settings,
+) -> Result<Option<Fit>> {
     let sample = train.planner.sample(QUESTIONS_MEASURED);
     let held = match bytes_held(trainer, train.host_batch(&sample)?, settings) {
-        Err(error) if is_out_of_memory(&error) => {
-            trainer.is_checkpointing |= may_checkpoint;
-            return trainer.replicas.recover();
-        }
+        Err(error) if is_out_of_memory(&error) => return trainer.replicas.recover().map(|()| None),
         held => held?,
     };
     let devices = trainer.replicas.devices.iter();
     let free = devices.filter_map(|device| Some(card::memory(device)?.available)).min();
-    let Some((held, free)) = held.zip(free) else { return Ok(()) };
+    let Some((held, free)) = held.zip(free) else { return Ok(None) };
     // An adversarial pass holds the clean one's graph beside its own.
     let graphs = if settings.adversarial.steps > 0 { 2.0 } else { 1.0 };
     let per_token = graphs * held as f64 / train.planner.tokens(&sample) as f64;
     let room =
         USABLE * free as f64 - BYTES_PER_PARAMETER * trainer.networks.list.num_params() as f64;
     let questions = settings.train.batch.div_ceil(trainer.replicas.devices.len());
-    let needed = per_token * (train.planner.tokens(&sample) * questions / sample.len()) as f64;
-    if needed > room && may_checkpoint && !trainer.is_checkpointing {
-        note!("an update does not fit in one pass, so gradient checkpointing is on");
-        trainer.is_checkpointing = true;
-        return fit_micro_batches(trainer, train, settings);
-    }
-    let tokens = train.planner.fit((room / per_token) as usize);
-    note!(
-        "micro-batches of up to {tokens} tokens fit the {:.1} GiB that are free; `train.micro_tokens` overrides that",
-        free as f64 / f64::from(1 << 30)
-    );
-    Ok(())
+    let update = train.planner.tokens(&sample) * questions / sample.len();
+    Ok(Some(Fit { tokens: (room / per_token) as usize, update, free }))
 }
 
 /// The bytes that a forward pass keeps on a GPU for its backward pass.
