@@ -4,14 +4,13 @@ Without options the networks are tiny and random: that output is the committed f
 With --pretrained they are the real ones, and --image swaps the drawn picture for a photograph.
 """
 
-import argparse
 import json
 from collections import OrderedDict
 from pathlib import Path
 
 import timm
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image
 from safetensors.torch import save_file
 from tokenizers import BertWordPieceTokenizer, Tokenizer
 from torch import nn
@@ -20,6 +19,8 @@ from torchvision.models.resnet import Bottleneck
 from torchvision.ops import roi_align
 from torchvision.transforms.functional import normalize, to_tensor
 from transformers import AutoTokenizer, BertConfig, BertModel
+
+from references import drawn_picture, read_arguments
 
 QUESTION: list[str | list[int]] = ["Why", "is", [0], "", "unpacking", [1], "?"]
 ANSWERS: list[list[str | list[int]]] = [
@@ -114,24 +115,6 @@ def region_features(network: nn.Module, picture: Image.Image) -> list[float]:
     boxes = torch.tensor([[0.0, 0.0, 768.0, 320.0], *BOXES]) + torch.tensor([0, 32, 0, 32])
     cells = roi_align(x, [boxes], 7, spatial_scale=1 / 16, sampling_ratio=0, aligned=False)
     return list(network.layer4(cells).mean((2, 3)).flatten().tolist())
-
-
-def drawn_picture() -> Image.Image:
-    picture = Image.new("RGB", (768, 320), "skyblue")
-    pen = ImageDraw.Draw(picture)
-    for index in range(24):
-        x, y = index * 131 % 700, index * 71 % 280
-        colour = (index * 53 % 256, index * 101 % 256, index * 197 % 256)
-        pen.ellipse((x, y, x + 30 + 4 * index, y + 70), colour)
-    return picture
-
-
-def read_arguments(description: str | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("out", type=Path)
-    parser.add_argument("--pretrained", action="store_true")
-    parser.add_argument("--image", type=Path)
-    return parser.parse_args()
 
 
 @torch.no_grad()

@@ -13,12 +13,11 @@ import torch
 import transformers as tf
 from huggingface_hub import snapshot_download
 from PIL import Image
-from safetensors.torch import save_file
 from tokenizers import ByteLevelBPETokenizer
 from torch import Tensor, nn
 
-import torch_smolvlm as smolvlm
-from encoder_reference import drawn_picture, read_arguments
+import torch_vlm as vlm
+from references import drawn_picture, read_arguments
 
 SPECIAL = ["<|im_start|>", "<end_of_utterance>", "<fake_token_around_image>", "<global-img>"]
 TEMPLATE = """<|im_start|>{% for turn in messages %}
@@ -43,13 +42,13 @@ ASKED = [
     "Why is the {} like this?",
 ]
 HEADS = [[0, 1], [1, 0], [1, 3]]
-RANK, ALPHA, TEMPERATURE, BEAMS, TILES = 2, 6, 8, 4, 3
+RANK, TOWER_RANK, ALPHA, TEMPERATURE, BEAMS, TILES = 2, 3, 6, 8, 4, 3
 
 
 def write_tiny(folder: Path) -> None:
     words = "User Assistant It is the a of red green blue yellow square circle star What Casey"
     learnt = ByteLevelBPETokenizer()
-    learnt.train_from_iterator([words] * 2, 330, special_tokens=[*SPECIAL, smolvlm.IMAGE])
+    learnt.train_from_iterator([words] * 2, 330, special_tokens=[*SPECIAL, vlm.IMAGE])
     tokenizer = tf.PreTrainedTokenizerFast(tokenizer_object=learnt._tokenizer)
     tokenizer.chat_template = TEMPLATE
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
@@ -58,7 +57,7 @@ def write_tiny(folder: Path) -> None:
         # As in the 2.2B model, the patches leave a strip of the tile over.
         vision_config={**sizes, "num_attention_heads": 2, "image_size": 50, "patch_size": 8},
         text_config={**sizes, **text, "model_type": "llama", "vocab_size": len(tokenizer) + 3},
-        image_token_id=tokenizer.convert_tokens_to_ids(smolvlm.IMAGE),
+        image_token_id=tokenizer.convert_tokens_to_ids(vlm.IMAGE),
         pad_token_id=None,
     )
     network = tf.Idefics3ForConditionalGeneration(config)
@@ -70,8 +69,8 @@ def write_tiny(folder: Path) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def spans(text: str) -> smolvlm.Spans:
-    found: smolvlm.Spans = []
+def spans(text: str) -> vlm.Spans:
+    found: vlm.Spans = []
     for plain, tag in re.findall(r"([^\[]*)(?:\[(\d)\])?", text):
         found.append((plain, False, False, 0))
         if tag:
@@ -93,7 +92,7 @@ class Reference:
         with torch.no_grad():
             self.image = self.network.model.get_image_features(self.pixels).pooler_output[0]
         self.boxes = torch.tensor(SHARES)
-        self.covered = smolvlm.coverage(self.boxes, len(self.image))
+        self.covered = vlm.coverage(self.boxes, len(self.image))
         self.end = self.tokenizer.convert_tokens_to_ids(SPECIAL[1])
 
     def ids(self, text: str) -> Tensor:
@@ -101,12 +100,12 @@ class Reference:
 
     def reply(self, texts: list[str], tags: str) -> tuple[Tensor, Tensor]:
         """The log-likelihood of each token of the last text, and its attention on the image."""
-        written = [smolvlm.write(spans(text), tags, self.boxes) for text in texts]
-        opening = smolvlm.prompt(self.tokenizer, [w[0] for w in written[:-1]], len(self.image))
+        written = [vlm.write(spans(text), tags, self.boxes) for text in texts]
+        opening = vlm.prompt(self.tokenizer, [w[0] for w in written[:-1]], len(self.image))
         ids, start = self.ids(f"{opening} {written[-1][0]}{SPECIAL[1]}"), self.ids(opening).shape[1]
         pooled = self.covered / self.covered.sum(1, keepdim=True) @ self.image
         seen = [self.image] * (len(texts) > 1) + [pooled[objects] for _, objects in written]
-        is_image = ids[0] == self.tokenizer.convert_tokens_to_ids(smolvlm.IMAGE)
+        is_image = ids[0] == self.tokenizer.convert_tokens_to_ids(vlm.IMAGE)
         states = self.network.get_input_embeddings()(ids)
         states[0, is_image] = torch.cat(seen)
         output = self.network(inputs_embeds=states, output_attentions=True)
@@ -122,16 +121,16 @@ class Reference:
     def predict(self, texts: list[str]) -> tuple[Tensor, Tensor]:
         found, attention = self.reply(texts, "positions")
         score = (found.sum() - self.reply(texts[-1:], "positions")[0].sum()) / TEMPERATURE
-        return score, smolvlm.on_objects(attention, self.covered)
+        return score, vlm.on_objects(attention, self.covered)
 
     def letters(self, turns: list[str], choices: list[str]) -> tuple[Tensor, Tensor]:
         """Each choice's score and maps, from one whole prompt for each rotation of their list."""
         query, texts = (
-            [smolvlm.write(spans(text), "positions", self.boxes)[0] for text in part]
+            [vlm.write(spans(text), "positions", self.boxes)[0] for text in part]
             for part in (turns, choices)
         )
         query[0] = f"Question: {query[0]}"
-        prompt = smolvlm.prompt(self.tokenizer, query, len(self.image))
+        prompt = vlm.prompt(self.tokenizer, query, len(self.image))
         before, end, after = prompt.rpartition(SPECIAL[1])
         order = sorted(texts, key=lambda text: self.ids(f" {text}").tolist())
         scores, maps = dict.fromkeys(texts, 0.0), {}
@@ -146,15 +145,15 @@ class Reference:
                 scores[text] += output.logits[0, -1].log_softmax(0)[self.ids(f" {letter}")[0, -1]]
             start = self.ids(f"{before}\nChoices:\nA.").shape[1]
             rows = slice(start, start + self.ids(f" {order[0]}").shape[1])
-            is_image = ids[0] == self.tokenizer.convert_tokens_to_ids(smolvlm.IMAGE)
+            is_image = ids[0] == self.tokenizer.convert_tokens_to_ids(vlm.IMAGE)
             weights = torch.stack([output.attentions[layer][0, head] for layer, head in HEADS])
-            maps[order[0]] = smolvlm.on_objects(weights[:, rows, is_image].sum(1), self.covered)
+            maps[order[0]] = vlm.on_objects(weights[:, rows, is_image].sum(1), self.covered)
             order.append(order.pop(0))
         means = torch.tensor([scores[text] / len(texts) for text in texts])
         return means / (2 * TEMPERATURE), torch.stack([maps[text] for text in texts])
 
     def generate(self, question: str, most: int, beams: int = 1) -> str:
-        ids = self.ids(smolvlm.prompt(self.tokenizer, [question], len(self.image)))
+        ids = self.ids(vlm.prompt(self.tokenizer, [question], len(self.image)))
         options = {"do_sample": False, "max_new_tokens": most, "eos_token_id": self.end}
         written = self.network.generate(ids, pixel_values=self.pixels, num_beams=beams, **options)
         return str(self.tokenizer.decode(written[0, ids.shape[1] :], True)).strip()
@@ -165,7 +164,7 @@ def tile_coverage(boxes: Tensor, rows: int, columns: int, tokens: int) -> Tensor
     size = torch.tensor([columns, rows] * 2)
     corners = [torch.tensor([x, y] * 2) for y in range(rows) for x in range(columns)]
     within = [boxes * size - corner for corner in corners]
-    return torch.cat([smolvlm.coverage(own, tokens) for own in [*within, boxes]], 1)
+    return torch.cat([vlm.coverage(own, tokens) for own in [*within, boxes]], 1)
 
 
 def in_tiles(reference: Reference, folder: Path, picture: Image.Image) -> dict[str, Any]:
@@ -177,10 +176,10 @@ def in_tiles(reference: Reference, folder: Path, picture: Image.Image) -> dict[s
     rows, columns = int(grid["rows"][0][0]), int(grid["cols"][0][0])
     covered = tile_coverage(reference.boxes, rows, columns, len(reference.image))
     question, *choices = (
-        smolvlm.write(spans(text), "marks", reference.boxes)[0] for text in [QUESTION, *CHOICES[0]]
+        vlm.write(spans(text), "marks", reference.boxes)[0] for text in [QUESTION, *CHOICES[0]]
     )
     opening = reference.tokenizer.apply_chat_template(
-        smolvlm.conversation([question]), add_generation_prompt=True, tokenize=False
+        vlm.conversation([question]), add_generation_prompt=True, tokenize=False
     )
     prompt = processor([[picture]], [opening], return_tensors="pt", **options)
     start = prompt.input_ids.shape[1]
@@ -188,7 +187,7 @@ def in_tiles(reference: Reference, folder: Path, picture: Image.Image) -> dict[s
     found, maps = [], []
     for choice in choices:
         ids = torch.cat([prompt.input_ids, reference.ids(f" {choice}{SPECIAL[1]}")], 1)
-        is_image = ids[0] == reference.tokenizer.convert_tokens_to_ids(smolvlm.IMAGE)
+        is_image = ids[0] == reference.tokenizer.convert_tokens_to_ids(vlm.IMAGE)
         states = reference.network.get_input_embeddings()(ids)
         states[0, is_image] = torch.cat(list(seen))
         output = reference.network(inputs_embeds=states, output_attentions=True)
@@ -196,7 +195,7 @@ def in_tiles(reference: Reference, folder: Path, picture: Image.Image) -> dict[s
             output.logits[0, start - 1 : -1].log_softmax(1).gather(1, ids[0, start:, None])
         )
         weights = torch.stack([output.attentions[layer][0, head] for layer, head in HEADS])
-        maps.append(smolvlm.on_objects(weights[:, start:-1, is_image].sum(1), covered))
+        maps.append(vlm.on_objects(weights[:, start:-1, is_image].sum(1), covered))
     return {
         "grid": [rows, columns],
         "log_likelihoods": torch.cat(found).flatten().tolist(),
@@ -205,23 +204,41 @@ def in_tiles(reference: Reference, folder: Path, picture: Image.Image) -> dict[s
 
 
 def with_gradient(reference: Reference, out: Path) -> dict[str, Any]:
-    reference.network = smolvlm.with_adapters(reference.network, RANK, ALPHA)
-    factors = smolvlm.factors(reference.network)
-    for name, parts in sorted(factors.items()):
-        for part in parts if name.endswith("up") else []:
-            part.data.normal_(std=0.5 / part.shape[0] ** 0.5 / len(factors) ** 0.5)
+    reference.network = vlm.with_adapters(reference.network, RANK, ALPHA)
+    vlm.disturb(reference.network)
     scores, maps = map(
         torch.stack, zip(*map(reference.predict, reference.candidates()), strict=True)
     )
     # Any function of both outputs will do.
     (scores.sin().sum() + maps.square().sum()).backward()
-    for file, read in [("adapters", lambda p: p.data), ("gradients", lambda p: p.grad)]:
-        tensors = {n: smolvlm.joined(n, list(map(read, parts))) for n, parts in factors.items()}
-        save_file(tensors, out / f"{file}.safetensors")
-    reference.network.save_pretrained(out / "peft")
-    for name in ["README.md", "adapter_config.json"]:
-        (out / "peft" / name).unlink()
+    vlm.save_trained(reference.network, out)
     return {"scores": scores.tolist(), "maps": maps.flatten().tolist()}
+
+
+def with_tower(reference: Reference, folder: Path, picture: Image.Image, out: Path) -> None:
+    """The answers with the tower trained too, on two tiles and with tags as numbers."""
+    reference.network = vlm.with_adapters(reference.network, RANK, ALPHA, TOWER_RANK)
+    vlm.disturb(reference.network)
+    images = tf.AutoImageProcessor.from_pretrained(folder, backend="pil")
+    processor = tf.Idefics3Processor(images, reference.tokenizer, len(reference.image))
+    size = {"longest_edge": 2 * images.max_image_size["longest_edge"]}
+    question = vlm.write(spans(QUESTION), "marks", reference.boxes)[0]
+    opening = reference.tokenizer.apply_chat_template(
+        vlm.conversation([question]), add_generation_prompt=True, tokenize=False
+    )
+    prompt = processor([[picture]], [opening], return_tensors="pt", size=size)
+    start, found = prompt.input_ids.shape[1], []
+    for choice in CHOICES[0]:
+        reply = reference.ids(
+            f" {vlm.write(spans(choice), 'marks', reference.boxes)[0]}{SPECIAL[1]}"
+        )
+        ids = torch.cat([prompt.input_ids, reply], 1)
+        logits = reference.network(ids, pixel_values=prompt.pixel_values).logits[0, start - 1 : -1]
+        own = logits.log_softmax(1).gather(1, reply.T)[:, 0]
+        ((own.sum() - reference.reply([choice], "marks")[0].sum()) / TEMPERATURE).sin().backward()
+        found += own.tolist()
+    vlm.save_trained(reference.network, out)
+    (out / "expected.json").write_text(json.dumps([TOWER_RANK, found]) + "\n")
 
 
 def main() -> None:
@@ -272,6 +289,7 @@ def main() -> None:
     (out / "tiles.json").write_text(json.dumps([TILES, tiled]) + "\n")
     expected |= with_gradient(reference, out)
     (out / "expected.json").write_text(json.dumps(expected) + "\n")
+    with_tower(Reference(folder, picture), folder, picture, out / "tower")
 
 
 if __name__ == "__main__":

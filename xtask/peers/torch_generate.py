@@ -14,7 +14,7 @@ import transformers as tf
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-import torch_smolvlm as smolvlm
+import torch_vlm as vlm
 from torch_batches import Store
 from torch_rounds import Round
 
@@ -22,11 +22,10 @@ from torch_rounds import Round
 class Writer:
     def __init__(self, round_: Round, plan: dict[str, Any]) -> None:
         folder, self.model = round_.settings["text"]["model"], round_.settings["model"]
-        # It would list the image tower's weights, which the generated model lacks.
         tf.logging.set_verbosity_error()
         tf.logging.disable_progress_bar()
         network = tf.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-        adapted: Any = smolvlm.with_adapters(network, self.model["rank"], self.model["alpha"])
+        adapted: Any = vlm.with_adapters(network, self.model["rank"], self.model["alpha"])
         self.network = adapted.merge_and_unload().to(round_.device).eval()
         self.tokenizer = tf.AutoTokenizer.from_pretrained(folder)
         self.images, self.regions = (Store(round_.folder / name) for name in ["images", "regions"])
@@ -40,14 +39,14 @@ class Writer:
         image = self.images[question["image"]].float()
         boxes = self.regions[question["image"]][:, :4].float()
         asked, _, answer = question["spans"][0][0]
-        turns = [smolvlm.write(spans, self.model["tags"], boxes) for spans in (asked, answer)]
-        text = smolvlm.prompt(self.tokenizer, [text for text, _ in turns], len(image))
+        turns = [vlm.write(spans, self.model["tags"], boxes) for spans in (asked, answer)]
+        text = vlm.prompt(self.tokenizer, [text for text, _ in turns], len(image))
         ids = torch.tensor(self.tokenizer(text, add_special_tokens=False).input_ids)
-        covered = smolvlm.coverage(boxes, len(image))
+        covered = vlm.coverage(boxes, len(image))
         pooled = covered / covered.sum(1, keepdim=True) @ image
         seen = torch.cat([image, *(pooled[objects] for _, objects in turns)])
         states = self.network.get_input_embeddings()(ids.to(self.device))
-        states[ids == self.tokenizer.convert_tokens_to_ids(smolvlm.IMAGE)] = seen.to(self.device)
+        states[ids == self.tokenizer.convert_tokens_to_ids(vlm.IMAGE)] = seen.to(self.device)
         return states
 
     @torch.inference_mode()

@@ -15,7 +15,7 @@ from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from torch import Tensor
 
-from encoder_reference import drawn_picture, read_arguments
+from references import drawn_picture, read_arguments
 from torch_siglip import coverage, pool_regions
 
 PRETRAINED = {

@@ -22,7 +22,7 @@ use crate::tensors::{self, Values, largest, whole_gap, worst_gap};
 const PLAIN_STEPS: &str = "optimizer.epsilon=1 optimizer.learning_rate=0.02";
 const RECURRENT: &str = "model.head_width=16 model.width=16 model.dropout=0 model.object_dropout=0";
 const TRANSFORMER: &str = "model.heads=2 model.layers=2 model.inner_width=32 model.init_std=0.1 model.width=16 model.dropout=0";
-const NARROW: [(&str, &str); 8] = [
+const NARROW: [(&str, &str); 9] = [
     ("vanilla", RECURRENT),
     ("tab-vcr", RECURRENT),
     ("r2c", RECURRENT),
@@ -31,6 +31,7 @@ const NARROW: [(&str, &str); 8] = [
     ("vl-bert", TRANSFORMER),
     ("siglip", "model.width=16 model.dropout=0 model.cue_gain=1"),
     ("smolvlm", "model.maps=[[1,0],[1,1]] model.tags=tokens train.gradient_checkpointing=always"),
+    ("qwen3-vl-2b", "model.maps=[[1,0],[1,1]] model.tower_rank=2 model.scoring=per-token"),
 ];
 /// These reach the tuned products. The kernels drop the same values on every backend, but
 /// UNITER's last layer has a dropout of Burn's.
@@ -131,9 +132,9 @@ impl<'a> Start<'a> {
         let (mut settings, folder) =
             (crate::changed(Settings::preset(case.preset)?, changes)?, tempfile::tempdir()?);
         if settings.text.input == TextInput::Chat {
-            settings.text.model = generated::NARROW_SMOLVLM.into();
+            settings.text.model = generated::narrow_like(&settings.text.model).into();
         }
-        let settings = generated::with_smolvlm(settings, folder.path())?;
+        let settings = generated::with_vlm(settings, folder.path())?;
         // R2C takes a maximum over a choice's words. Rounding can hand that to another word, and one
         // such jump changes the gradient by several percent.
         let lengths = if case.preset == "r2c" { Lengths::OneWordChoices } else { Lengths::Real };
@@ -197,18 +198,18 @@ impl<'a> Start<'a> {
         devices: &[B::Device],
     ) -> Result<usize> {
         let on_cpu = || self.steps::<Cpu>(Precision::F32, &[Default::default()]);
-        // The reference leaves the kernels out where they are what it checks, and for SmolVLM, which
-        // the CPU's kernels train in 16-bit integers.
-        let is_smolvlm = self.settings.text.input == TextInput::Chat;
+        // The reference leaves the kernels out where they are what it checks, and for a language
+        // model, which the CPU's kernels train in 16-bit integers.
+        let is_vlm = self.settings.text.input == TextInput::Chat;
         let is_cpu = B::name(&devices[0]) == Cpu::name(&Default::default());
-        let expected = if is_cpu || is_smolvlm { fused_ops::plain(on_cpu)? } else { on_cpu()? };
+        let expected = if is_cpu || is_vlm { fused_ops::plain(on_cpu)? } else { on_cpu()? };
 
         let mut failed = 0;
         for &precision in precisions {
             let is_exact = precision == Precision::F32 && !rounds_to_tf32::<B::InnerBackend>();
             // bf16's rounding can be as large as a small tensor's gradient.
             let allowed: &[f64] = match precision {
-                _ if is_exact && is_cpu && is_smolvlm => &[1e-3, 2e-3, 5e-3],
+                _ if is_exact && is_cpu && is_vlm => &[1e-3, 2e-3, 5e-3],
                 _ if is_exact => &[1e-3, 1e-3, 2e-3],
                 Precision::Bf16 => &[2e-2, 0.2],
                 _ => &[1e-2, 3e-2, 0.2],

@@ -121,7 +121,7 @@ impl Job for GpuTrace {
     fn run<B: AutodiffBackend>(self, device: &B::Device) -> Result<()> {
         let (folder, log) =
             self.worker.as_ref().zip(std::env::var_os(LOG)).context("no stand-in")?;
-        let settings = generated::with_smolvlm(self.settings(&self.presets[0])?, folder)?;
+        let settings = generated::with_vlm(self.settings(&self.presets[0])?, folder)?;
         let examples = generated::examples(folder, &settings, Stores::FULL_WIDTH)?;
         let questions: Vec<_> = (0..examples.split().records().len()).collect();
         let mut stepper = Stepper::<B>::new(examples, &settings, device)?;

@@ -12,7 +12,17 @@ fn xtask(arguments: &str) -> String {
 
 fn models_pass_on(backend: &str) -> String {
     let printed = xtask(&format!("check-models --narrow --backend {backend}"));
-    for preset in ["vanilla", "tab-vcr", "r2c", "uniter", "villa", "vl-bert", "siglip", "smolvlm"] {
+    for preset in [
+        "vanilla",
+        "tab-vcr",
+        "r2c",
+        "uniter",
+        "villa",
+        "vl-bert",
+        "siglip",
+        "smolvlm",
+        "qwen3-vl-2b",
+    ] {
         assert!(printed.contains(&format!("ok {preset}, F32")), "{printed}");
     }
     printed

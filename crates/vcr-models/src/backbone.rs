@@ -1,5 +1,7 @@
 //! The one trait between a model and its training.
 
+use std::collections::BTreeMap;
+
 use burn::prelude::*;
 use vcr_data::batch::TaskInput;
 
@@ -10,6 +12,13 @@ use vcr_data::batch::TaskInput;
 pub trait Backbone<B: Backend>: Module<B> {
     /// Scores each candidate on its own: no question or choice may affect another.
     fn forward(&self, input: &TaskInput<B>) -> Prediction<B>;
+
+    /// For one that [reads pixels](crate::Needs::with_pixels): what it makes of the images alone.
+    /// That may then replace the [`image_inputs`](TaskInput::image_inputs) of several passes over the
+    /// same questions, such as both tasks', so [`forward`](Self::forward) must take either.
+    fn encode_images(&self, _input: &TaskInput<B>) -> Option<BTreeMap<String, Tensor<B, 3>>> {
+        None
+    }
 
     /// Lets it take statistics of the training data. Training calls this once, before the first
     /// step, with Q→A's inputs for a sample of the questions.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use vcr_data::batch::Units;
 
-use crate::encoders::{ImageEncoder, RegionEncoder};
+use crate::encoders::{ImageEncoder, RegionEncoder, SharedEncoder};
 use crate::layers::MAX_POSITIONS;
 
 /// What a backbone reads, and what it can do. Training checks the settings against this, and
@@ -39,6 +39,10 @@ pub struct Needs {
     pub region_encoder: Option<(String, Arc<dyn RegionEncoder>)>,
     /// Each fills its name in [`image_inputs`](vcr_data::batch::TaskInput::image_inputs).
     pub image_inputs: Vec<(String, Arc<dyn ImageEncoder>)>,
+    /// The same for those that are made for each batch, and never stored.
+    pub pixels: Vec<(String, SharedEncoder)>,
+    /// Its field that holds an image tower, which is trained at `optimizer.tower_learning_rate`.
+    pub trained_tower: Option<String>,
     /// The weights that it loads and never trains.
     pub frozen: Option<Frozen>,
 }
@@ -68,7 +72,8 @@ pub struct Frozen {
     pub recipe: &'static str,
     /// The backbone's fields that hold them, such as `tower` or `layers.0`.
     pub modules: Vec<String>,
-    /// The name of an image input that the model's own tower computes.
+    /// The name of an image input: what the model's own tower computes or, if that is
+    /// [trained](Needs::trained_tower), what it reads.
     pub tower: Option<&'static str>,
     /// What the settings change in that input, such as `-marks`. Each has a store of its own.
     pub tower_variant: String,
@@ -105,6 +110,8 @@ impl Default for Needs {
             published: None,
             region_encoder: None,
             image_inputs: Vec::new(),
+            pixels: Vec::new(),
+            trained_tower: None,
             frozen: None,
         }
     }
@@ -120,6 +127,17 @@ impl Needs {
     /// Adds an input that is computed once for each image, and stored in the same way.
     pub fn with_image_input(mut self, name: &str, encoder: impl ImageEncoder + 'static) -> Self {
         self.image_inputs.push((name.into(), Arc::new(encoder)));
+        self
+    }
+
+    /// Adds an input that worker threads make for each batch, ahead of its step: for a tower that is
+    /// trained. Its values are rounded to f16, which holds bytes exactly.
+    pub fn with_pixels(
+        mut self,
+        name: &str,
+        cutter: impl ImageEncoder + Send + Sync + 'static,
+    ) -> Self {
+        self.pixels.push((name.into(), Arc::new(cutter)));
         self
     }
 

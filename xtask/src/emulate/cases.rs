@@ -111,6 +111,8 @@ pub fn all() -> Vec<Case> {
         |purpose, changes: &[&str]| Training { purpose, ..train("scenes-uniter", changes) };
     // The CPU trains it in 16-bit integers.
     let smolvlm = |changes| Training { least_limit: 2e-3, ..train("smolvlm", &[SMOLVLM, changes]) };
+    let qwen =
+        "text.model=wide/qwen model.tower_rank=2 model.max_pixels=12288 model.scoring=per-token";
     let siglip = "objects.encoder=wide/siglip text.model=wide/siglip model.width=32 model.dropout=0 model.cue_gain=1";
     // With its class loss, VL-BERT has no dropout of Burn's, whose masks differ between backends.
     let dropout = "model.dropout=0.1 model.class_loss=1";
@@ -130,6 +132,13 @@ pub fn all() -> Vec<Case> {
         ("uniter", train("scenes-uniter", &[TRANSFORMER])),
         ("vanilla", train("scenes-vanilla", &[])),
         ("smolvlm", smolvlm("text.model=wide/smolvlm train.gradient_checkpointing=always")),
+        (
+            "tower",
+            smolvlm(
+                "text.model=wide/smolvlm model.tower_rank=2 model.tiles=2 model.scoring=per-token",
+            ),
+        ),
+        ("qwen", Training { least_limit: 2e-3, ..train("qwen3-vl-2b", &[SMOLVLM, qwen]) }),
         ("siglip", train("siglip", &[siglip])),
         ("vl-bert", train("scenes-vl-bert", &[TRANSFORMER, "model.heads=4"])),
         ("dropout", train("scenes-vl-bert", &[TRANSFORMER, dropout])),

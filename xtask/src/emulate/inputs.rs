@@ -21,7 +21,7 @@ pub fn write(folder: &Path) -> Result<()> {
     lengthen_questions(&folder.join("long/train.jsonl"))?;
     let tiny = folder.join("tiny");
     std::os::unix::fs::symlink(workspace().join("crates/vcr-models/tests/encoders"), &tiny)?;
-    for model in ["smolvlm", "siglip", "bert"] {
+    for model in ["smolvlm", "qwen", "siglip", "bert"] {
         widen(&tiny.join(model), &folder.join("wide").join(model))?;
     }
     // The tests' BERT knows no word of a scene, so all choices would be the same to it.
@@ -49,7 +49,7 @@ fn edit_json(file: &Path, edit: impl FnOnce(&mut Value)) -> Result<()> {
     Ok(fs::write(file, json.to_string())?)
 }
 
-/// Writes a tiny model again with random weights, eight times as wide, so that its heads have 64 values.
+/// Writes a tiny model again with random weights, eight times as wide, so that its heads have 64 or 128 values.
 fn widen(model: &Path, to: &Path) -> Result<()> {
     fs::create_dir_all(to)?;
     let mut tensors = Tensors::new();
@@ -82,7 +82,10 @@ fn widen(model: &Path, to: &Path) -> Result<()> {
 
 fn wide_shape(name: &str, shape: &[usize]) -> Vec<usize> {
     let is_table = name.contains("position_embedding") || name.contains("token_embedding");
-    let is_width = |axis, size| [16, 24, 32, 48, 64].contains(&size) && (axis > 0 || !is_table);
+    let is_patch = |axis| axis > 0 && shape.len() == 5;
+    let is_width = |axis, size| {
+        [16, 24, 32, 48, 64].contains(&size) && (axis > 0 || !is_table) && !is_patch(axis)
+    };
     shape
         .iter()
         .enumerate()

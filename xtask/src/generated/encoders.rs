@@ -4,11 +4,10 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
-use safetensors::Dtype;
-use safetensors::tensor::TensorView;
 use serde_json::{Map, json};
 
-use super::{WORDS, noise, word};
+use super::weights::Weights;
+use super::{WORDS, word};
 
 /// BERT's `tokenizer.json`, with one piece for each generated word.
 pub(super) fn write_tokenizer(path: &Path) -> Result<()> {
@@ -125,51 +124,4 @@ pub fn write_resnet(folder: &Path) -> Result<()> {
         }
     }
     weights.write(folder)
-}
-
-#[derive(Default)]
-pub(super) struct Weights(Vec<(String, Vec<usize>, Vec<f32>)>);
-
-impl Weights {
-    pub fn matrix(&mut self, name: &str, shape: &[usize]) {
-        self.scaled(format!("{name}.weight"), shape);
-    }
-
-    /// Scaled so that activations neither vanish nor overflow f16.
-    fn scaled(&mut self, name: String, shape: &[usize]) {
-        let inputs: usize = shape[1..].iter().product();
-        let scale = (3.0 / inputs as f32).sqrt();
-        let values = noise().map(|value| value * scale).take(shape[0] * inputs).collect();
-        self.0.push((name, shape.to_vec(), values));
-    }
-
-    pub fn constant(&mut self, name: String, width: usize, value: f32) {
-        self.0.push((name, vec![width], vec![value; width]));
-    }
-
-    pub fn linear(&mut self, name: &str, inputs: usize, outputs: usize) {
-        self.matrix(name, &[outputs, inputs]);
-        self.constant(format!("{name}.bias"), outputs, 0.0);
-    }
-
-    pub fn norm(&mut self, name: &str, width: usize) {
-        self.constant(format!("{name}.weight"), width, 1.0);
-        self.constant(format!("{name}.bias"), width, 0.0);
-    }
-
-    fn convolution(&mut self, name: &str, norm: &str, shape: [usize; 4]) {
-        self.matrix(name, &shape);
-        self.norm(norm, shape[0]);
-        self.constant(format!("{norm}.running_mean"), shape[0], 0.0);
-        self.constant(format!("{norm}.running_var"), shape[0], 1.0);
-    }
-
-    pub fn write(&self, folder: &Path) -> Result<()> {
-        fs::create_dir_all(folder)?;
-        let views = self.0.iter().map(|(name, shape, values)| {
-            Ok((name, TensorView::new(Dtype::F32, shape.clone(), bytemuck::cast_slice(values))?))
-        });
-        let views = views.collect::<Result<Vec<_>>>()?;
-        Ok(safetensors::serialize_to_file(views, None, &folder.join("model.safetensors"))?)
-    }
 }

@@ -4,11 +4,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use serde_json::Value;
-use vcr_data::batch::{Examples, TextEncoding, Units, region_entry};
+use burn_flex::Flex;
+use vcr_data::batch::{Examples, TextEncoding, Units, grid_entry, region_entry};
 use vcr_data::store::{FeatureStore, Manifest, f16};
 use vcr_data::{AnnotatedImage, Part, Split, Task, Vocabulary};
-use vcr_models::smolvlm::IMAGE_TOKENS;
+use vcr_models::vlm::{IMAGE_TOKENS, PIXELS};
 use vcr_train::Settings;
 use vcr_train::settings::TextInput;
 
@@ -69,11 +69,6 @@ pub fn examples(folder: &Path, settings: &Settings, widths: Stores) -> Result<Ex
 
 /// The boxes are the true ones, since a language model lays them on the image.
 fn conversations(folder: &Path, split: Split, settings: &Settings) -> Result<Examples> {
-    let config = std::fs::read(Path::new(&settings.text.model).join("config.json"))?;
-    let width = serde_json::from_slice::<Value>(&config)?["text_config"]["hidden_size"].take();
-    let images = Manifest::new("images", split.image_count(), serde_json::from_value(width)?);
-    let images = store(folder, images, |_| 64)?;
-
     let boxes = Manifest::new("regions", split.image_count(), Examples::region_store_width(1));
     FeatureStore::fill(&folder.join("regions"), &boxes, Part::WHOLE, |entries| {
         let entry = |image: AnnotatedImage| region_entry(&image, &vec![0.0; image.regions.len()]);
@@ -81,8 +76,38 @@ fn conversations(folder: &Path, split: Split, settings: &Settings) -> Result<Exa
     })?;
     let boxes = FeatureStore::open(&folder.join("regions"), &boxes)?;
     let text = TextEncoding::new(Vocabulary::default(), Units::Spans, settings.text.max_pieces);
-    Ok(Examples::new(split, Arc::new(text.with_text(true)), boxes)
-        .with_image_input(IMAGE_TOKENS, images))
+    let examples = Examples::new(split, Arc::new(text.with_text(true)), boxes);
+    if settings.model.needs().trained_tower.is_none() {
+        let tokens = image_tokens(folder, examples.split(), settings)?;
+        return Ok(examples.with_image_input(IMAGE_TOKENS, tokens));
+    }
+    let cutter =
+        settings.model.load_tower::<Flex>(settings.text.model.as_ref(), &Default::default())?;
+    Ok(examples.with_image_encoder(PIXELS, cutter.dims(), true, move |split, images| {
+        let entry = |&index| {
+            let image = [split.load_image(index)?];
+            let grid = cutter.tiling().map_or([1, 1], |tiling| tiling.grid(&image[0]));
+            anyhow::Ok(grid_entry(grid, &cutter.encode(&image)[0], cutter.dims()[1]))
+        };
+        images.iter().map(entry).collect::<Result<_>>()
+    }))
+}
+
+/// Those of one of SmolVLM's tiles, or of a film still at Qwen3-VL's default size.
+fn image_tokens(folder: &Path, split: &Split, settings: &Settings) -> Result<FeatureStore> {
+    let config =
+        vcr_models::encoders::read_json(&Path::new(&settings.text.model).join("config.json"))?;
+    let width: usize = serde_json::from_value(config["text_config"]["hidden_size"].clone())?;
+    let Some(inner) = config["vision_config"]["deepstack_visual_indexes"].as_array() else {
+        return store(folder, Manifest::new("images", split.image_count(), width), |_| 64);
+    };
+    let manifest = Manifest::new(Examples::GRIDS, split.image_count(), width * (1 + inner.len()));
+    let (folder, mut values) = (folder.join(Examples::GRIDS), noise());
+    FeatureStore::fill(&folder, &manifest, Part::WHOLE, |entries| {
+        let mut entry = || Vec::from_iter(values.by_ref().take(12 * 21 * manifest.width));
+        anyhow::Ok(entries.map(|_| grid_entry([12, 21], &entry(), manifest.width)).collect())
+    })?;
+    Ok(FeatureStore::open(&folder, &manifest)?)
 }
 
 fn store(folder: &Path, manifest: Manifest, rows: impl Fn(usize) -> usize) -> Result<FeatureStore> {

@@ -109,14 +109,19 @@ impl BenchTrain {
         let scratch = tempfile::tempdir()?;
         let folder = scratch.path();
         let request = workload.lay_out(folder, &self.set)?;
-        let both = |request: &Request| {
+        let both = |request: &Request, folder: &Path| {
             request.write(folder)?;
             let ours = our_side(folder, backend)?;
             anyhow::Ok((peer.map(|peer| peer.run(folder, request, &ours)).transpose()?, ours))
         };
         let mut loss_gap = None;
         if (peer.is_some() || self.rehearse) && workload.work == Work::Train {
-            let (theirs, ours) = both(&request.as_proof()?)?;
+            let (theirs, ours) = if workload.is_heavy {
+                let folder = &folder.join("proof");
+                both(&workload.lay_out_narrow(folder, &self.set)?.as_proof()?, folder)?
+            } else {
+                both(&request.as_proof()?, folder)?
+            };
             // On CUDA both sides multiply f32 in TF32, each with kernels of its own.
             let tolerance = match (request.settings.train.precision, backend) {
                 (Precision::F32, "cuda") => 1e-2,
@@ -126,7 +131,7 @@ impl BenchTrain {
             loss_gap =
                 theirs.map(|theirs| peer::loss_gap(&ours, &theirs, tolerance)).transpose()?;
         }
-        let (theirs, ours) = both(&request)?;
+        let (theirs, ours) = both(&request, folder)?;
         Ok(Row {
             name: workload.name,
             unit: if workload.work == Work::Regions { "images" } else { "questions" },

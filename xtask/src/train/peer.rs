@@ -24,7 +24,7 @@ impl Peer {
     pub fn new(choice: &PeerChoice, backend: &str, workload: &Workload) -> Result<Option<Self>> {
         let modules = match workload.work {
             Work::Words | Work::Regions | Work::Siglip => "torch, torchvision, transformers",
-            _ if workload.name.contains("smolvlm") => "peft, torch, transformers",
+            _ if workload.is_of_a_language_model() => "peft, torch, transformers",
             _ => "safetensors, torch",
         };
         let peer = Self { python: choice.python.clone(), device: choice.device(backend)? };
@@ -44,8 +44,11 @@ impl Peer {
             let theirs = self.script("torch_generate.py", folder)?;
             return check_texts(ours, &theirs).map(|()| theirs);
         }
+        let file =
+            |image| folder.join("vcr1images").join(&examples.split().first_record_of(image).img_fn);
+        let files = Vec::from_iter((0..examples.split().image_count()).map(file));
         let run = |warm_up: &Updates, timed: &Updates| {
-            let plan = json!({"shape": examples.shape(), "questions": questions, "warm_up": warm_up, "timed": timed, "shares_prefix": request.shares_prefix});
+            let plan = json!({"shape": examples.shape(), "questions": questions, "files": files, "warm_up": warm_up, "timed": timed, "shares_prefix": request.shares_prefix});
             std::fs::write(folder.join("plan.json"), plan.to_string())?;
             let is_chat = request.settings.text.input == TextInput::Chat;
             self.script(if is_chat { "torch_lora.py" } else { "torch_train.py" }, folder)

@@ -41,8 +41,12 @@ pub struct Workload {
     questions: usize,
     /// In place of the preset's, where that would take minutes.
     batch: Option<usize>,
-    /// Whether SmolVLM's peer computes a prompt once for all its choices, as we do.
+    /// Whether a language model's peer computes a prompt once for all its choices, as we do.
     shares_prefix: bool,
+    /// To the preset.
+    changes: &'static [&'static str],
+    /// A question takes a CPU a minute or so. So there is no warm-up there, and the proof is on a narrow model.
+    pub is_heavy: bool,
 }
 
 pub fn all(on_gpu: bool) -> Vec<Workload> {
@@ -53,11 +57,25 @@ pub fn all(on_gpu: bool) -> Vec<Workload> {
         questions: if on_gpu { gpu } else { cpu },
         batch: None,
         shares_prefix: false,
+        changes: &[],
+        is_heavy: false,
     };
     let smolvlm = |name, shares_prefix| Workload {
         batch: on_gpu.then_some(32),
         shares_prefix,
         ..row(name, Work::Train, SMOLVLM, [8, 320])
+    };
+    let tower = |name, shares_prefix| Workload {
+        changes: &["model.tower_rank=8", "model.tags=names"],
+        questions: if on_gpu { 320 } else { 2 },
+        is_heavy: true,
+        ..smolvlm(name, shares_prefix)
+    };
+    let qwen = |name, shares_prefix| Workload {
+        changes: &["model.scoring=likelihood", "model.temperature=8"],
+        shares_prefix,
+        is_heavy: true,
+        ..row(name, Work::Train, "qwen3-vl-2b", [1, 96])
     };
     vec![
         row("train-vanilla", Work::Train, "vanilla", [480, 4800]),
@@ -68,6 +86,10 @@ pub fn all(on_gpu: bool) -> Vec<Workload> {
         Workload { batch: Some(2), ..row("worst-uniter", Work::Worst, "uniter", [2, 8]) },
         smolvlm("train-smolvlm", false),
         smolvlm("train-smolvlm-shared", true),
+        tower("train-tower", false),
+        tower("train-tower-shared", true),
+        qwen("train-qwen", false),
+        qwen("train-qwen-shared", true),
         row("eval-vanilla", Work::Eval, "vanilla", [768, 7680]),
         row("eval-uniter", Work::Eval, "uniter", [48, 2400]),
         row("write-smolvlm", Work::Write, SMOLVLM, [72, 1152]),
@@ -78,7 +100,7 @@ pub fn all(on_gpu: bool) -> Vec<Workload> {
 }
 
 const SMOLVLM: &str = "smolvlm-256m";
-/// What SmolVLM's peer computes: the maps of named heads, and greedy text.
+/// What a language model's peer computes: the maps of named heads, and greedy text.
 const AS_THE_PEER: [&str; 2] = ["model.maps=[[14,3],[15,7],[16,1],[23,2]]", "model.beams=1"];
 
 #[derive(Serialize, Deserialize)]
@@ -86,17 +108,29 @@ pub struct Request {
     pub work: Work,
     pub settings: Settings,
     pub shares_prefix: bool,
+    pub is_heavy: bool,
 }
 
 impl Workload {
+    pub fn is_of_a_language_model(&self) -> bool {
+        self.preset == SMOLVLM || self.preset.starts_with("qwen")
+    }
+
+    /// The same for a proof, on a narrow model of the same family.
+    pub fn lay_out_narrow(&self, folder: &Path, changes: &[String]) -> Result<Request> {
+        let model = generated::narrow_like(&Settings::preset(self.preset)?.text.model);
+        let narrow = [format!("text.model={model}"), "model.maps=[[0,1],[1,0]]".into()];
+        Self { questions: 3, ..*self }.lay_out(folder, &[changes, &narrow].concat())
+    }
+
     /// Writes the dataset, and its features or the encoder, to `folder`.
     pub fn lay_out(&self, folder: &Path, changes: &[String]) -> Result<Request> {
         let mut settings = Settings::preset(self.preset)?;
         settings.train.batch = self.batch.unwrap_or(settings.train.batch);
-        if self.preset == SMOLVLM {
-            settings = crate::changed(settings, AS_THE_PEER)?;
+        if self.is_of_a_language_model() {
+            settings = crate::changed(settings, AS_THE_PEER.iter().chain(self.changes))?;
         }
-        settings = generated::with_smolvlm(crate::changed(settings, changes)?, folder)?;
+        settings = generated::with_vlm(crate::changed(settings, changes)?, folder)?;
 
         let (mut dataset, encoder) = (Dataset::of(self.questions), folder.join("encoder"));
         match self.work {
@@ -118,6 +152,7 @@ impl Workload {
                 settings.text.model = encoder.display().to_string();
                 dataset.picture = [1920, 1080];
             }
+            Work::Train if self.is_heavy => dataset.picture = [1920, 1080],
             Work::Train | Work::Proof | Work::Eval | Work::Write => {}
         }
         dataset.write(folder, "train")?;
@@ -126,7 +161,12 @@ impl Workload {
         } else {
             generated::examples(folder, &settings, Stores::FULL_WIDTH)?;
         }
-        Ok(Request { work: self.work, settings, shares_prefix: self.shares_prefix })
+        Ok(Request {
+            work: self.work,
+            settings,
+            shares_prefix: self.shares_prefix,
+            is_heavy: self.is_heavy,
+        })
     }
 }
 

@@ -83,6 +83,7 @@ impl Worker {
         outcome.warm_up = match (reserved_on_gpu(device), work) {
             (Some(_), Work::Eval) => vec![others.flatten().collect()],
             (Some(_), _) => others.collect(),
+            (None, _) if self.request.is_heavy => Vec::new(),
             (None, _) => vec![vec![outcome.timed[0][0].clone()]],
         };
         let mut time = |updates: &Updates| {
@@ -91,7 +92,9 @@ impl Worker {
                 _ => stepper.train(updates).map(drop),
             })
         };
-        outcome.warm_up_seconds = Some(time(&outcome.warm_up)?);
+        if !outcome.warm_up.is_empty() {
+            outcome.warm_up_seconds = Some(time(&outcome.warm_up)?);
+        }
         let taken = time(&outcome.timed)?;
         outcome.per_second = questions.len() as f64 / taken;
         if *work == Work::Train {

@@ -45,6 +45,7 @@ fn stand_in_gets_no_serial_launch_from_the_pretrained_models() {
             "{TRAIN} --preset siglip --set objects.encoder=models/siglip --set text.model=models/siglip"
         ),
         "train --data data --out chat --epochs 1 --preset smolvlm --set text.model=models/smolvlm --set model.maps=[]",
+        "train --data data --out qwen --epochs 1 --preset qwen3-vl-2b --model models/qwen --set model.max_pixels=8192 --set model.tower_rank=2 --precision f16",
         "prepare --data data --set objects.encoder=models/vit",
         "prepare --data data --set objects.encoder=models/dinov2",
         "detect --image models/picture.png --detector models/detr",

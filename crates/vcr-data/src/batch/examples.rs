@@ -7,6 +7,7 @@ use burn::tensor::{DType, Element};
 use half::f16;
 use rayon::prelude::*;
 
+use super::images::ImageInput;
 use super::objects::CORNERS;
 use super::regions::Regions;
 use super::{Batch, Candidate, InputShape, Objects, Padding, TaskInput, TextEncoding};
@@ -41,7 +42,7 @@ pub struct Examples {
     regions: Regions,
     words: Option<Words>,
     sentences: Option<FeatureStore>,
-    image_inputs: Vec<(String, FeatureStore)>,
+    image_inputs: Vec<(String, ImageInput)>,
     padding: Padding,
     is_staged: bool,
     answers_only: bool,
@@ -97,7 +98,26 @@ impl Examples {
     /// Adds an input of a backbone's own. `store` has the same number of rows for each image or,
     /// if it holds [`GRIDS`](Self::GRIDS), a [`grid_entry`](super::grid_entry).
     pub fn with_image_input(mut self, name: &str, store: FeatureStore) -> Self {
-        self.image_inputs.push((name.into(), store));
+        self.image_inputs.push((name.into(), ImageInput::Stored(store)));
+        self
+    }
+
+    /// Adds such an input that is computed for each batch. `encode` gives the entries of some of
+    /// the split's images: `dims` of rows and width or, if it `has_grids`, up to so many rows as a
+    /// [`grid_entry`](super::grid_entry).
+    pub fn with_image_encoder<E: std::fmt::Display>(
+        mut self,
+        name: &str,
+        dims: [usize; 2],
+        has_grids: bool,
+        encode: impl Fn(&Split, &[usize]) -> Result<Vec<Vec<f16>>, E> + Send + Sync + 'static,
+    ) -> Self {
+        let encode = move |split: &Split, images: &[usize]| {
+            Ok(encode(split, images)
+                .map_err(|error| Problem::new(split.path(), format!("{error:#}")))?)
+        };
+        let input = ImageInput::Computed { dims, has_grids, encode: Box::new(encode) };
+        self.image_inputs.push((name.into(), input));
         self
     }
 
@@ -192,17 +212,13 @@ impl Examples {
         let asked = |task: fn(&Labels) -> Task| {
             Vec::from_iter(questions.iter().copied().zip(labels.iter().map(task)))
         };
-        let answers = self.task_input(&asked(|_| Task::Answer), objects.clone())?;
+        let answers = self.task_input(&asked(|_| Task::Answer), objects)?;
         let rationales = if self.answers_only {
             Vec::new()
         } else {
             asked(|labels| Task::Rationale(labels.answer))
         };
-        let rationales = TaskInput {
-            image_inputs: answers.image_inputs.clone(),
-            image_grids: answers.image_grids.clone(),
-            ..self.text_input(&rationales, objects)?
-        };
+        let rationales = self.task_input_like(&rationales, &answers)?;
         let tensor = |label: fn(&Labels) -> usize| {
             let values: Vec<_> = labels.iter().map(|labels| label(labels) as i32).collect();
             Tensor::from_ints(&values[..], device)
@@ -249,6 +265,19 @@ impl Examples {
         self.with_image_inputs(self.text_input(asked, objects)?, asked)
     }
 
+    /// The same with the objects and the images of `other`, which is of the same questions.
+    pub fn task_input_like<B: Backend>(
+        &self,
+        asked: &[(usize, Task)],
+        other: &TaskInput<B>,
+    ) -> Result<TaskInput<B>> {
+        Ok(TaskInput {
+            image_inputs: other.image_inputs.clone(),
+            image_grids: other.image_grids.clone(),
+            ..self.text_input(asked, other.objects.clone())?
+        })
+    }
+
     /// For a model that writes its own response: each question has one candidate, whose response is
     /// a placeholder. The question need have no choices for the task.
     pub fn prompts<B: Backend>(
@@ -270,23 +299,16 @@ impl Examples {
         mut input: TaskInput<B>,
         asked: &[(usize, Task)],
     ) -> Result<TaskInput<B>> {
-        for (name, store) in &self.image_inputs {
-            let images = asked.iter().map(|&(question, _)| self.split.image_of(question));
-            store.will_read(images.clone());
-            let width = store.manifest().width;
-            input = if store.manifest().content == Self::GRIDS {
-                let entries = images.map(|image| store.entry(image));
-                input.with_gridded_input(name, &entries.collect::<Result<Vec<_>>>()?, width)
-            } else {
-                let entries = images.map(|image| store.entry_of_rows(image, store.rows(0)));
-                input.with_image_input(name, &entries.collect::<Result<Vec<_>>>()?, width)
-            };
+        let images =
+            Vec::from_iter(asked.iter().map(|&(question, _)| self.split.image_of(question)));
+        for (name, own) in &self.image_inputs {
+            input = own.add_to(input, name, &self.split, &images)?;
         }
         Ok(input)
     }
 
     fn image_rows(&self, question: usize) -> usize {
-        self.image_inputs.iter().map(|(_, store)| store.rows(self.split.image_of(question))).sum()
+        self.image_inputs.iter().map(|(_, own)| own.rows(self.split.image_of(question))).sum()
     }
 
     fn text_input<B: Backend>(

@@ -2,6 +2,7 @@
 
 mod classes;
 mod examples;
+mod images;
 mod objects;
 mod padding;
 mod regions;

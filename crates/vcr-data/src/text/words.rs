@@ -85,7 +85,7 @@ impl Record {
     }
 
     /// What a model has written, with the name of each person that the record tags as that tag again.
-    /// Its own brackets stay text.
+    /// So is an object's class with its number, such as "person 2". Its own brackets stay text.
     pub fn with_tags(&self, written: &str) -> Sentence {
         let words = Vec::from_iter(self.sentences().flat_map(|sentence| self.words(sentence)));
         let named = |name: &str| {
@@ -103,7 +103,11 @@ impl Record {
             for piece in part.split_inclusive(|c: char| !c.is_alphanumeric()) {
                 let (word, end) =
                     piece.split_at(piece.trim_end_matches(|c: char| !c.is_alphanumeric()).len());
-                text.extend([named(word).as_deref().unwrap_or(word), end]);
+                let class = word.parse().ok().and_then(|number: usize| self.objects.get(number));
+                match class.filter(|_| has_objects).and_then(|class| start_of_last(&text, class)) {
+                    Some(start) => text.replace_range(start.., &format!("[{word}]{end}")),
+                    None => text.extend([named(word).as_deref().unwrap_or(word), end]),
+                }
             }
         }
         Sentence::typed(&text, has_objects)
@@ -162,6 +166,14 @@ impl Record {
     }
 }
 
+/// Where `words` begin, if `text` ends with them and a space.
+fn start_of_last(text: &str, words: &str) -> Option<usize> {
+    let text = text.strip_suffix(' ')?;
+    let (before, last) = text.split_at_checked(text.len().checked_sub(words.len())?)?;
+    (last.eq_ignore_ascii_case(words) && !before.ends_with(char::is_alphanumeric))
+        .then_some(before.len())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -169,8 +181,12 @@ mod tests {
     #[test]
     fn a_written_name_is_its_tag_again() {
         let record = Record::from_text(vec!["person".into(); 3], "Is [2] or [0] Casey?", &[], &[]);
-        let written = record.unwrap().with_tags("Jessie's smiling at Casey and Riley, in [0, 1].");
+        let written =
+            record.clone().unwrap().with_tags("Jessie's smiling at Casey and Riley, in [0, 1].");
         assert_eq!(written.parts(), ["", "[2]", r"'s smiling at Casey and Riley, in \[0, 1]."]);
+        let numbered =
+            record.unwrap().with_tags("Person 2 is by person 0, a salesperson 0 and person 9.");
+        assert_eq!(numbered.to_string(), "[2] is by [0], a salesperson 0 and person 9.");
     }
 
     #[test]

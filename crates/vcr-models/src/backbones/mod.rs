@@ -2,19 +2,19 @@
 
 pub mod r2c;
 pub mod siglip;
-pub mod smolvlm;
 pub mod tab_vcr;
 pub mod uniter;
 pub mod vanilla;
 pub mod vl_bert;
+pub mod vlm;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use burn::prelude::*;
 use vcr_data::batch::{InputShape, TaskInput};
 
-use crate::encoders::ImageEncoder;
+use crate::encoders::SharedEncoder;
 use crate::{Backbone, Error, Loaded, Needs, Prediction, Result};
 
 /// Finds the folder of the BERT that a checkpoint's missing parts come from, if there is one.
@@ -26,11 +26,7 @@ trait BuiltIn {
 
     fn forget_model(&mut self) {}
 
-    fn load_tower<B: Backend>(
-        &self,
-        folder: &Path,
-        _: &B::Device,
-    ) -> Result<Arc<dyn ImageEncoder>> {
+    fn load_tower<B: Backend>(&self, folder: &Path, _: &B::Device) -> Result<SharedEncoder> {
         Err(Error::file(folder, "this backbone has no image tower"))
     }
 
@@ -55,16 +51,16 @@ trait BuiltIn {
 }
 
 /// Makes [`ModelConfig`] and [`Model`] of a line per backbone. One with frozen weights is built `by`
-/// a method that loads them.
+/// a method that loads them, and may have had another name in stored runs.
 macro_rules! backbones {
     (@init $config:ident, $frozen:ident, $shape:ident, $device:ident) => { $config.init($shape, $device) };
     (@init $config:ident, $frozen:ident, $shape:ident, $device:ident, $load:ident) => { $config.$load($frozen, $device) };
-    ($($(#[$doc:meta])* $module:ident::{$name:ident, $config:ident} $(by $load:ident)?,)*) => {
+    ($($(#[$doc:meta])* $module:ident::{$name:ident, $config:ident} $(by $load:ident, stored as $stored:literal)?,)*) => {
         /// The settings of a built-in backbone.
         #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
         #[serde(tag = "kind", rename_all = "kebab-case")]
         pub enum ModelConfig {
-            $($(#[$doc])* $name($module::$config),)*
+            $($(#[$doc])* $(#[serde(alias = $stored)])? $name($module::$config),)*
         }
 
         impl ModelConfig {
@@ -96,7 +92,7 @@ macro_rules! backbones {
             }
 
             /// Loads the [tower](crate::Frozen::tower) of the frozen model in `folder`.
-            pub fn load_tower<B: Backend>(&self, folder: &Path, device: &B::Device) -> Result<Arc<dyn ImageEncoder>> {
+            pub fn load_tower<B: Backend>(&self, folder: &Path, device: &B::Device) -> Result<SharedEncoder> {
                 match self {
                     $(Self::$name(config) => config.load_tower::<B>(folder, device),)*
                 }
@@ -157,6 +153,12 @@ macro_rules! backbones {
                 }
             }
 
+            fn encode_images(&self, input: &TaskInput<B>) -> Option<BTreeMap<String, Tensor<B, 3>>> {
+                match self {
+                    $(Self::$name(model) => model.encode_images(input),)*
+                }
+            }
+
             fn calibrate(self, inputs: &mut dyn Iterator<Item = TaskInput<B>>) -> Self {
                 match self {
                     $(Self::$name(model) => Self::$name(model.calibrate(inputs)),)*
@@ -197,6 +199,6 @@ backbones! {
     r2c::{R2c, R2cConfig},
     /// A small head on a frozen SigLIP.
     siglip::{Siglip, SiglipConfig},
-    /// SmolVLM with LoRA adapters.
-    smolvlm::{Smolvlm, SmolvlmConfig} by load,
+    /// SmolVLM or Qwen3-VL, with LoRA adapters.
+    vlm::{Vlm, VlmConfig} by load, stored as "smolvlm",
 }

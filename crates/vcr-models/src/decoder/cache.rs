@@ -80,13 +80,9 @@ impl<B: Backend> KeyValueCache<B> {
     }
 
     /// Makes room for one more token of each beam, whose `lanes` say which beam it was at each step.
-    /// Returns the tokens' positions, and the bias that hides all other places from them.
-    pub fn advance(
-        &mut self,
-        lanes: &[&[usize]],
-        device: &B::Device,
-    ) -> (Vec<usize>, Tensor<B, 3>) {
-        let (mut positions, mut bias) = (Vec::new(), Vec::new());
+    /// Returns the bias that hides all other places from them.
+    pub fn advance(&mut self, lanes: &[&[usize]], device: &B::Device) -> Tensor<B, 3> {
+        let mut bias = Vec::new();
         for (&length, lanes) in self.prompt_lengths.iter().zip(lanes.chunks(self.beams)) {
             let mut rows = vec![MASKED; self.beams * self.room];
             for (row, lanes) in rows.chunks_mut(self.room).zip(lanes) {
@@ -94,13 +90,12 @@ impl<B: Backend> KeyValueCache<B> {
                 for (step, lane) in lanes.iter().enumerate() {
                     row[self.first + step * self.beams + lane] = 0.0;
                 }
-                positions.push(length + self.steps_taken);
             }
             bias.extend(rows.repeat(self.key_heads));
         }
         self.steps_taken += 1;
         let shape = [lanes.len() * self.key_heads, 1, self.room];
-        (positions, Tensor::from_data(TensorData::new(bias, shape), device))
+        Tensor::from_data(TensorData::new(bias, shape), device)
     }
 
     /// Stores the new tokens of a layer, and returns their contexts, `[sequences × beams, heads × width]`.

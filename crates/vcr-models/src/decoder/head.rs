@@ -17,7 +17,12 @@ impl Decoder {
         states: Tensor<B, 2>,
         targets: impl Iterator<Item = (usize, u32)>,
     ) -> Tensor<B, 2> {
-        let rows_at_once = if kernels::target::<B>() == Some(Target::Gpu) { 2048 } else { 384 };
+        let rows_at_once = match kernels::target::<B>() {
+            Some(Target::Gpu) => {
+                (1 << 27) / self.config.vocab_size.max(1 << 16).next_power_of_two()
+            }
+            _ => 384,
+        };
         let (states, targets) = (self.norm.clone().apply(vec![states]), Vec::from_iter(targets));
         let parts = targets.chunks(rows_at_once).map(|targets| {
             let head = LogLikelihood {
@@ -34,6 +39,12 @@ impl Decoder {
         Tensor::cat(parts.collect(), 0)
     }
 
+    /// `[rows, tokens]`, from the last layer's `states`.
+    pub fn logits<B: Backend>(&self, states: Tensor<B, 2>, may_round: bool) -> Tensor<B, 2> {
+        let normed = self.norm.clone().apply(vec![states]);
+        Adapted::frozen(self.lm_head.clone(), None, may_round).apply(vec![normed])
+    }
+
     /// For each of the last layer's `states`, the tokens that a search with so many `beams` can go on
     /// with, and their log-probabilities. A single beam compares none, so it gets 0.
     pub fn likeliest<B: Backend>(
@@ -41,21 +52,7 @@ impl Decoder {
         states: Tensor<B, 2>,
         beams: usize,
     ) -> Vec<Vec<(u32, f32)>> {
-        let ([tokens, width], device) = (self.lm_head.dims(), states.device());
-        // With an adapter of zeros, the head can use the kernels of the other frozen layers.
-        let head = Adapted {
-            weight: self.lm_head.clone(),
-            parts: std::iter::once(0..tokens).collect(),
-            scale: 0.0,
-            factors: product_type(),
-            may_round: true,
-            exact_rows: Vec::new(),
-            is_replayed: false,
-            prepared: Default::default(),
-        };
-        let adapter = [[1, width], [1, tokens]].map(|shape| Tensor::zeros(shape, &device));
-        let normed = self.norm.clone().apply(vec![states]);
-        let logits = head.apply([normed].into_iter().chain(adapter).collect());
+        let (logits, tokens) = (self.logits(states, true), self.config.vocab_size);
         if beams == 1 {
             // A failing device can return any number.
             let only = |id: u32| vec![(id.min(tokens as u32 - 1), 0.0)];

@@ -9,10 +9,10 @@ mod head;
 use burn::prelude::*;
 
 pub use cache::KeyValueCache;
-pub use config::DecoderConfig;
+pub use config::{DecoderConfig, Position};
 
 use crate::kernels::{
-    Adapted, Attention, Block, Constant, Eager, Layer, Pass, Residual, RmsNorm, Rotary, SwiGlu,
+    Adapted, Attention, Block, Constant, Eager, Pass, Residual, RmsNorm, Rotary, SwiGlu,
 };
 use crate::layers::lora::{Adapter, Projection, Rounding};
 
@@ -28,6 +28,8 @@ pub struct Decoder {
 struct DecoderLayer {
     input_layernorm: RmsNorm,
     qkv_proj: Projection,
+    /// `q_norm` and `k_norm`, if the family has them.
+    qk_norm: Option<RmsNorm>,
     o_proj: Projection,
     post_attention_layernorm: RmsNorm,
     gate_up_proj: Projection,
@@ -67,24 +69,33 @@ impl Decoder {
         self.layers.iter().map(of_layer).collect()
     }
 
-    /// From embeddings, `[tokens, width]`, to the last layer's states.
+    /// From embeddings to the last layer's states, `[tokens, width]`. Embeddings may be several times
+    /// as wide: their further parts are added to the states after the first layers, one each.
     pub fn forward<B: Backend>(
         &self,
-        mut states: Tensor<B, 2>,
+        embeddings: Tensor<B, 2>,
         rotary: &Rotary,
         adapters: &[Vec<Adapter<B>>],
         rounding: Rounding,
         attend: &mut impl Attend<B>,
     ) -> Tensor<B, 2> {
+        let parts = embeddings.dims()[1] / self.config.hidden_size;
+        let mut parts = if parts > 1 { embeddings.chunk(parts, 1) } else { vec![embeddings] };
+        let mut states = parts.remove(0);
         for (index, (layer, adapters)) in self.layers.iter().zip(adapters).enumerate() {
             let (qkv_proj, qkv_adapter) = layer.qkv_proj.adapted(adapters, rounding);
             let (o_proj, o_adapter) = layer.o_proj.adapted(adapters, rounding);
-            let input_layernorm = layer.input_layernorm.clone();
-            let self_attn =
-                SelfAttention { input_layernorm, qkv_proj, rotary: rotary.clone(), o_proj };
+            let (input_layernorm, qk_norm) = (layer.input_layernorm.clone(), layer.qk_norm.clone());
+            let self_attn = SelfAttention {
+                input_layernorm,
+                qkv_proj,
+                qk_norm,
+                rotary: rotary.clone(),
+                o_proj,
+            };
             let parameters = [qkv_adapter, o_adapter].concat();
             states = match attend.as_operation(index) {
-                Some(attention) => residual((self_attn, attention), states, parameters),
+                Some(attention) => Residual::around((self_attn, attention), states, parameters),
                 None => {
                     let attend = |_: &mut _, rotated| attend.attend(index, rotated);
                     self_attn.forward(&mut Eager::new(parameters), states.clone(), attend) + states
@@ -95,24 +106,20 @@ impl Decoder {
             let (down_proj, down_adapter) = layer.down_proj.adapted(adapters, rounding);
             let post_attention_layernorm = layer.post_attention_layernorm.clone();
             let mlp = Mlp { post_attention_layernorm, gate_up_proj, down_proj };
-            states = residual(mlp, states, [gate_up_adapter, down_adapter].concat());
+            states = Residual::around(mlp, states, [gate_up_adapter, down_adapter].concat());
+
+            if let Some(injected) = parts.get(index) {
+                states = states + injected.clone();
+            }
         }
         states
     }
 }
 
-/// `states + block(states)`
-fn residual<B: Backend>(
-    block: impl Block,
-    states: Tensor<B, 2>,
-    parameters: Vec<Tensor<B, 2>>,
-) -> Tensor<B, 2> {
-    Residual::new(block).apply([states].into_iter().chain(parameters).collect())
-}
-
 pub struct SelfAttention {
     pub input_layernorm: RmsNorm,
     pub qkv_proj: Adapted,
+    pub qk_norm: Option<RmsNorm>,
     pub rotary: Rotary,
     pub o_proj: Adapted,
 }
@@ -125,7 +132,10 @@ impl SelfAttention {
         attend: impl FnOnce(&mut P, P::Rows) -> P::Rows,
     ) -> P::Rows {
         let normed = pass.apply(&self.input_layernorm, states);
-        let projected = pass.linear(&self.qkv_proj, normed);
+        let mut projected = pass.linear(&self.qkv_proj, normed);
+        if let Some(qk_norm) = &self.qk_norm {
+            projected = pass.apply(qk_norm, projected);
+        }
         let rotated = pass.apply(&self.rotary, projected);
         let context = attend(pass, rotated);
         pass.linear(&self.o_proj, context)

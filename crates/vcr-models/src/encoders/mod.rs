@@ -15,6 +15,7 @@ mod roi_align;
 mod transformer;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 pub use bert::{WordEncoder, check_bert_folder, check_bert_tokenizer};
 pub use boxed::ResNetEncoder;
@@ -23,11 +24,12 @@ pub use marks::with_marks;
 pub(crate) use masked::CNN_PARTS;
 pub use masked::MaskedEncoder;
 pub use pixels::PixelEncoder;
+pub(crate) use preprocessor::Preprocessor;
 pub use preprocessor::{preprocessor_file, was_misread};
 pub use transformer::{
-    ImageTokenizer, SentenceEncoder, SentenceTokenizer, VisionTransformer, check_sentence_folder,
+    SentenceEncoder, SentenceTokenizer, VisionTransformer, check_sentence_folder,
 };
-pub(crate) use transformer::{TokenGrid, box_coverage};
+pub(crate) use transformer::{box_coverage, tokens_per_pass};
 use vcr_data::AnnotatedImage;
 use vcr_data::store::f16;
 
@@ -97,6 +99,9 @@ pub trait ImageEncoder {
     }
 }
 
+/// One that worker threads can run, for each batch.
+pub type SharedEncoder = Arc<dyn ImageEncoder + Send + Sync>;
+
 /// How an [`ImageEncoder`] cuts an image up.
 pub trait Tiling {
     /// `[rows, columns]`, which a backbone gets in
@@ -141,6 +146,17 @@ pub fn read_json(path: &Path) -> Result<serde_json::Value> {
     let text = std::fs::read_to_string(path).map_err(|error| Error::file(path, error))?;
     serde_json::from_str(text.trim_start_matches('\u{feff}'))
         .map_err(|error| Error::file(path, error))
+}
+
+/// The `stated` settings, and of the `defaults` those that it lacks.
+pub(crate) fn with_defaults(
+    stated: &serde_json::Value,
+    mut defaults: serde_json::Value,
+) -> serde_json::Value {
+    for (key, value) in stated.as_object().into_iter().flatten() {
+        defaults[key] = value.clone();
+    }
+    defaults
 }
 
 /// Refuses a key of `config`, from the file `path`, that has another value than the supported one.

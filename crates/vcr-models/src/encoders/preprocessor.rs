@@ -28,6 +28,9 @@ pub struct Preprocessor {
     pub max_size: Value,
     #[serde(default)]
     max_image_size: Value,
+    /// The least area, where `size` does not say.
+    #[serde(default)]
+    pub min_pixels: Value,
     do_rescale: bool,
     rescale_factor: f32,
     do_normalize: bool,
@@ -51,7 +54,7 @@ fn defaults(folder: &Path) -> Result<Value> {
         match read_json(&folder.join("config.json"))?["model_type"].as_str() {
             Some("detr") => (2, imagenet),
             Some("vit") => (2, half),
-            Some("dinov2") => {
+            Some("dinov2" | "qwen3_vl") => {
                 (3, [[0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711]])
             }
             Some("idefics3" | "smolvlm") => (1, half),
@@ -125,18 +128,19 @@ impl Preprocessor {
 
     /// The normalised `[height, width, 3]` pixels of `image` at that size.
     pub fn apply(&self, image: &RgbImage, size: [usize; 2]) -> Vec<f32> {
-        self.normalise(&self.resize(image, size))
-    }
-
-    pub fn normalise(&self, image: &RgbImage) -> Vec<f32> {
-        let scale = if self.do_rescale { self.rescale_factor } else { 1.0 };
-        let (mean, std) = if self.do_normalize {
-            (self.image_mean, self.image_std)
-        } else {
-            ([0.0; 3], [1.0; 3])
-        };
+        let (scale, mean, std) = self.statistics();
         let normalise =
             |pixel: &[u8; 3]| [0, 1, 2].map(|c| (f32::from(pixel[c]) * scale - mean[c]) / std[c]);
-        image.as_chunks().0.iter().flat_map(normalise).collect()
+        self.resize(image, size).as_chunks().0.iter().flat_map(normalise).collect()
+    }
+
+    /// What a byte is multiplied by, and each colour's mean and deviation after that.
+    pub fn statistics(&self) -> (f32, [f32; 3], [f32; 3]) {
+        let scale = if self.do_rescale { self.rescale_factor } else { 1.0 };
+        if self.do_normalize {
+            (scale, self.image_mean, self.image_std)
+        } else {
+            (scale, [0.0; 3], [1.0; 3])
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Products with a frozen decoder's weights: its linear layers with their adapters, and its head.
+//! Products with a frozen model's weights: its linear layers with their adapters, and its head.
 
 use std::ops::Range;
 
@@ -9,8 +9,9 @@ use fused_ops::{Layout, Operation};
 
 use super::product::plain_product;
 use super::{Constant, Layer, Prepared, unpack};
+use crate::layers::product_type;
 
-/// Frozen linear layers side by side, each with a low-rank update: `x Wᵀ + scale · x Aᵀ B`.
+/// Frozen linear layers side by side, each with a low-rank update: `x Wᵀ + b + scale · x Aᵀ B`.
 ///
 /// The inputs are the rows, every part's `A` as `[parts × rank, inputs]`, and every part's `B` as
 /// `[rank, outputs]`.
@@ -18,7 +19,9 @@ use super::{Constant, Layer, Prepared, unpack};
 pub struct Adapted {
     /// `[outputs, inputs]`
     pub weight: Constant,
-    /// The outputs of each part.
+    /// One row.
+    pub bias: Option<Constant>,
+    /// The outputs of each part. With none there is no update, and the rows are the only input.
     pub parts: Vec<Range<usize>>,
     pub scale: f32,
     pub factors: DType,
@@ -32,21 +35,41 @@ pub struct Adapted {
 }
 
 impl Adapted {
+    /// Without an update.
+    pub fn frozen(weight: Constant, bias: Option<Constant>, may_round: bool) -> Self {
+        Self {
+            weight,
+            bias,
+            parts: Vec::new(),
+            scale: 0.0,
+            factors: product_type(),
+            may_round,
+            exact_rows: Vec::new(),
+            is_replayed: false,
+            prepared: Prepared::default(),
+        }
+    }
+
     /// Its inputs beside the rows.
-    pub const PARAMETERS: usize = 2;
+    pub fn parameters(&self) -> usize {
+        if self.parts.is_empty() { 0 } else { 2 }
+    }
 }
 
 impl Layer<2> for Adapted {
     fn plain<B: Backend>(self, inputs: Vec<Tensor<B, 2>>) -> Tensor<B, 2> {
-        let [rows, down, up] = unpack(inputs);
-        let (rank, weight) = (up.dims()[0], self.weight.tensor(&rows.device()));
-        let low = plain_product(rows.clone(), down.transpose(), self.factors);
+        let (rows, device) = (inputs[0].clone(), inputs[0].device());
+        let mut output = plain_product(rows, self.weight.tensor(&device).transpose(), self.factors);
+        if let Some(bias) = &self.bias {
+            output = output + bias.tensor(&device);
+        }
+        let Ok([rows, down, up]) = <[_; 3]>::try_from(inputs) else { return output };
+        let (rank, low) = (up.dims()[0], plain_product(rows, down.transpose(), self.factors));
         let updates = self.parts.into_iter().enumerate().map(|(part, outputs)| {
             let low = low.clone().narrow(1, part * rank, rank);
             plain_product(low, up.clone().slice_dim(1, outputs), self.factors)
         });
-        let updates = Tensor::cat(updates.collect(), 1);
-        plain_product(rows, weight.transpose(), self.factors) + updates * self.scale
+        output + Tensor::cat(updates.collect(), 1) * self.scale
     }
 }
 

@@ -6,7 +6,7 @@ use burn::tensor::{DType, TensorPrimitive};
 use fused_ops::{Layout, Operation};
 
 use super::product::plain_product;
-use super::{Layer, Mask, Prepared, unpack};
+use super::{Constant, Layer, Mask, Prepared, unpack};
 
 /// A linear layer, and what follows it. The inputs are the rows, `parts` weights that lie side by
 /// side, any biases as one row each, and those of the tail. The output has the type of the rows.
@@ -65,10 +65,7 @@ impl Layer<2> for Dense {
         }
         match self.tail {
             Tail::None => output,
-            // On a GPU, Burn's GELU takes its gradient from the tanh approximation, which is off by 1e-3.
-            Tail::Gelu => {
-                ((output.clone() * std::f64::consts::FRAC_1_SQRT_2).erf() * 0.5 + 0.5) * output
-            }
+            Tail::Gelu => Gelu::Exact.plain(vec![output]),
             Tail::Norm { mask, epsilon } => {
                 let [residual, gain, shift] = unpack(tail);
                 if let Some(mask) = mask {
@@ -111,36 +108,72 @@ impl Operation for LayerNorm {
     kernels!(norm::layer_norm);
 }
 
-/// GELU's tanh approximation, `x σ(x (a + b x²))`. Only frozen networks have it.
-pub struct TanhGelu;
+/// The same with a gain and a shift that never change. Its only input is the rows.
+#[derive(Clone)]
+pub struct FrozenNorm {
+    pub gain: Constant,
+    pub shift: Constant,
+    pub epsilon: f64,
+}
 
-impl TanhGelu {
-    pub(super) const LINEAR: f32 = 1.595_769_2;
-    pub(super) const CUBIC: f32 = 0.044_715 * Self::LINEAR;
-
-    #[inline(always)]
-    pub fn of(x: f32) -> f32 {
-        x * fused_ops::math::sigmoid(x * (Self::LINEAR + Self::CUBIC * x * x))
+impl Layer<2> for FrozenNorm {
+    fn plain<B: Backend>(self, mut inputs: Vec<Tensor<B, 2>>) -> Tensor<B, 2> {
+        let device = inputs[0].device();
+        inputs.extend([self.gain, self.shift].map(|row| row.tensor(&device)));
+        LayerNorm { epsilon: self.epsilon }.plain(inputs)
     }
 }
 
-impl Layer<2> for TanhGelu {
-    fn plain<B: Backend>(self, inputs: Vec<Tensor<B, 2>>) -> Tensor<B, 2> {
-        let [x] = unpack(inputs);
-        sigmoid((x.clone().square() * Self::CUBIC + Self::LINEAR) * x.clone()) * x
-    }
-}
-
-impl Operation for TanhGelu {
-    fn has_gradient(&self) -> bool {
-        false
-    }
-
+impl Operation for FrozenNorm {
     fn outputs(&self, inputs: &[Layout]) -> Vec<Layout> {
         inputs.to_vec()
     }
 
-    kernels!(dense::tanh_gelu);
+    kernels!(norm::frozen_norm);
+}
+
+/// It is read by the names that `transformers` has for it.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Deserialize)]
+pub enum Gelu {
+    /// `x Φ(x)`
+    #[serde(rename = "gelu")]
+    Exact,
+    /// The tanh approximation, `x σ(x (a + b x²))`.
+    #[serde(rename = "gelu_pytorch_tanh", alias = "gelu_new")]
+    Tanh,
+}
+
+impl Gelu {
+    pub(super) const LINEAR: f32 = 1.595_769_2;
+    pub(super) const CUBIC: f32 = 0.044_715 * Self::LINEAR;
+
+    /// What takes the place of `Φ(x)`, and its slope.
+    #[inline(always)]
+    pub fn by_tanh(x: f32) -> (f32, f32) {
+        let share = fused_ops::math::sigmoid(x * (Self::LINEAR + Self::CUBIC * x * x));
+        (share, share * (1.0 - share) * (Self::LINEAR + 3.0 * Self::CUBIC * x * x))
+    }
+}
+
+impl Layer<2> for Gelu {
+    fn plain<B: Backend>(self, inputs: Vec<Tensor<B, 2>>) -> Tensor<B, 2> {
+        let [x] = unpack(inputs);
+        match self {
+            // On a GPU, Burn's GELU takes its gradient from the tanh approximation, which is off by 1e-3.
+            Self::Exact => ((x.clone() * std::f64::consts::FRAC_1_SQRT_2).erf() * 0.5 + 0.5) * x,
+            Self::Tanh => {
+                sigmoid((x.clone().square() * Self::CUBIC + Self::LINEAR) * x.clone()) * x
+            }
+        }
+    }
+}
+
+impl Operation for Gelu {
+    fn outputs(&self, inputs: &[Layout]) -> Vec<Layout> {
+        inputs.to_vec()
+    }
+
+    kernels!(dense::gelu);
 }
 
 /// All three forms drop the same values.

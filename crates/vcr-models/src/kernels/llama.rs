@@ -6,10 +6,10 @@ use fused_ops::{Layout, Operation};
 
 use super::{Constant, Layer, unpack};
 
-/// `gain · x / √(mean(x²) + ε)`
+/// `gain · x / √(mean(x²) + ε)`, on a whole row or on each of its first heads.
 #[derive(Clone)]
 pub struct RmsNorm {
-    /// One row.
+    /// `[heads, head width]`. Any heads after those stay as they are.
     pub gain: Constant,
     pub epsilon: f32,
 }
@@ -17,8 +17,15 @@ pub struct RmsNorm {
 impl Layer<2> for RmsNorm {
     fn plain<B: Backend>(self, inputs: Vec<Tensor<B, 2>>) -> Tensor<B, 2> {
         let [rows] = unpack(inputs);
-        let gain = self.gain.tensor(&rows.device());
-        rows.clone() / (rows.square().mean_dim(1) + self.epsilon).sqrt() * gain
+        let ([heads, width], [height, columns]) = (self.gain.dims(), rows.dims());
+        let gain = self.gain.tensor(&rows.device()).unsqueeze();
+        let x = rows.clone().narrow(1, 0, heads * width).reshape([height, heads, width]);
+        let normed =
+            (x.clone() / (x.square().mean_dim(2) + self.epsilon).sqrt() * gain).flatten(1, 2);
+        if heads * width == columns {
+            return normed;
+        }
+        Tensor::cat(vec![normed, rows.slice_dim(1, heads * width..)], 1)
     }
 }
 

@@ -55,7 +55,7 @@ pub use constant::Constant;
 pub use convolution::{Convolve, Grid, MaxPool};
 pub use cpu::convolution::Filter;
 pub use cpu::fixed_point::FixedPoint;
-pub use dense::{Dense, Dropout, LayerNorm, Tail, TanhGelu};
+pub use dense::{Dense, Dropout, FrozenNorm, Gelu, LayerNorm, Tail};
 pub use llama::{RmsNorm, Rotary, SwiGlu};
 pub use lstm::Lstm;
 pub use mask::Mask;

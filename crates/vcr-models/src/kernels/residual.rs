@@ -1,4 +1,4 @@
-//! A decoder's residual block as one operation, which is what lets it checkpoint its gradient.
+//! A frozen transformer's residual block as one operation, which is what lets it checkpoint its gradient.
 
 use std::cell::RefCell;
 use std::vec::IntoIter;
@@ -14,7 +14,7 @@ thread_local! {
     static IS_CHECKPOINTING: RefCell<bool> = const { RefCell::new(false) };
 }
 
-/// If `is_on`, these forward passes keep only the input of each of a decoder's blocks, and their
+/// If `is_on`, these forward passes keep only the input of each of a frozen model's blocks, and their
 /// backward passes compute the rest again. The gradients are the same, in an eighth of the memory.
 pub fn with_gradient_checkpointing<T>(is_on: bool, passes: impl FnOnce() -> T) -> T {
     fused_ops::with_switch(&IS_CHECKPOINTING, is_on, passes)
@@ -37,7 +37,7 @@ pub trait Pass {
     }
 
     fn linear(&mut self, layer: &Adapted, rows: Self::Rows) -> Self::Rows {
-        self.run(layer.clone(), rows, Adapted::PARAMETERS)
+        self.run(layer.clone(), rows, layer.parameters())
     }
 }
 
@@ -112,8 +112,9 @@ impl<T: Buffer> Pass for Tape<'_, T> {
     }
 
     fn linear(&mut self, layer: &Adapted, rows: T) -> T {
-        let is_replayed = self.is_replayed && self.parameters.len() == Adapted::PARAMETERS;
-        self.run(Adapted { is_replayed, ..layer.clone() }, rows, Adapted::PARAMETERS)
+        let is_last = !self.parameters.is_empty() && self.parameters.len() == layer.parameters();
+        let is_replayed = self.is_replayed && is_last;
+        self.run(Adapted { is_replayed, ..layer.clone() }, rows, layer.parameters())
     }
 }
 
@@ -126,6 +127,15 @@ pub struct Residual<K> {
 impl<K: Block> Residual<K> {
     pub fn new(block: K) -> Self {
         Self { block, is_checkpointed: IS_CHECKPOINTING.with_borrow(|value| *value) }
+    }
+
+    /// `states + block(states)`
+    pub fn around<B: Backend>(
+        block: K,
+        states: Tensor<B, 2>,
+        parameters: Vec<Tensor<B, 2>>,
+    ) -> Tensor<B, 2> {
+        Self::new(block).apply([states].into_iter().chain(parameters).collect())
     }
 
     fn record<T: Buffer>(&self, inputs: &[T], is_replayed: bool) -> (T, Vec<(Backward<T>, usize)>) {

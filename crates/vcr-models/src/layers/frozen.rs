@@ -7,7 +7,7 @@ use fused_ops::Target;
 use fused_ops::math::normal;
 
 use super::{linear, linear_gelu};
-use crate::kernels::{self, FixedPoint, Layer, TanhGelu};
+use crate::kernels::{self, FixedPoint, Gelu, Layer};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Activation {
@@ -39,8 +39,7 @@ impl<B: Backend> FrozenLinear<B> {
         Self { weights, activation }
     }
 
-    /// The same, never in fixed point.
-    pub fn exact(weight: Tensor<B, 2>, bias: Tensor<B, 1>, activation: Activation) -> Self {
+    fn exact(weight: Tensor<B, 2>, bias: Tensor<B, 1>, activation: Activation) -> Self {
         // Flattening it copies it, row by row.
         let [outputs, inputs] = weight.dims();
         let weight = weight.transpose().flatten::<1>(0, 1).reshape([inputs, outputs]);
@@ -54,7 +53,7 @@ impl<B: Backend> FrozenLinear<B> {
             (Weights::Float(layer), Activation::None) => linear(layer, rows),
             (Weights::Float(layer), Activation::Gelu) => linear_gelu(layer, rows),
             (Weights::Float(layer), Activation::TanhGelu) => {
-                TanhGelu.apply(vec![linear(layer, rows)])
+                Gelu::Tanh.apply(vec![linear(layer, rows)])
             }
             (Weights::Fixed(layer), activation) => {
                 let ([height, width], device) = (rows.dims(), rows.device());
@@ -76,7 +75,7 @@ impl Activation {
         match self {
             Self::None => {}
             Self::Gelu => values.iter_mut().for_each(|x| *x *= normal(*x).0),
-            Self::TanhGelu => values.iter_mut().for_each(|x| *x = TanhGelu::of(*x)),
+            Self::TanhGelu => values.iter_mut().for_each(|x| *x *= Gelu::by_tanh(*x).0),
         }
     }
 }

@@ -8,16 +8,17 @@ use burn::nn::Initializer;
 use burn::prelude::*;
 use itertools::Itertools;
 
-use super::{product_type, starts};
+use super::starts;
 use crate::Result;
 use crate::kernels::{Adapted, Constant, Prepared};
 use crate::weights::Weights;
 
 /// Frozen linear layers that read the same input, as one product.
 pub struct Projection {
-    pub weight: Constant,
+    weight: Constant,
+    bias: Option<Constant>,
     /// Each layer's name in the checkpoint, and its outputs.
-    pub layers: Vec<(String, Range<usize>)>,
+    layers: Vec<(String, Range<usize>)>,
 }
 
 impl Projection {
@@ -33,31 +34,42 @@ impl Projection {
             (layers.iter().zip(starts(&sizes)))
                 .map(|((name, size), at)| (format!("{prefix}.{name}"), at..at + size)),
         );
-        let parts = layers.iter().map(|(name, outputs)| {
-            weights.as_saved(&format!("{name}.weight"), &[outputs.len(), inputs])
-        });
-        Ok(Self { weight: Constant::stacked(parts.collect::<Result<_>>()?), layers })
+        let parts =
+            layers.iter().map(|(name, own)| (format!("{name}.weight"), [own.len(), inputs]));
+        Ok(Self { weight: weights.stacked(parts.collect())?, bias: None, layers })
     }
 
-    /// The operation with its own among `adapters`, and that one's parameters.
+    /// Loads its layers' biases too.
+    pub(crate) fn with_bias(self, weights: &Weights) -> Result<Self> {
+        let parts = self.layers.iter().map(|(name, own)| (format!("{name}.bias"), own.len()));
+        Ok(Self {
+            bias: Some(weights.vectors(&Vec::from_iter(parts), self.weight.dims()[0])?),
+            ..self
+        })
+    }
+
+    /// The operation with its own among `adapters`, if it has one, and that one's parameters.
     pub fn adapted<B: Backend>(
         &self,
         adapters: &[Adapter<B>],
         rounding: Rounding,
-    ) -> (Adapted, [Tensor<B, 2>; Adapted::PARAMETERS]) {
-        let adapter = adapters.iter().find(|adapter| adapter.layers == self.layers);
-        let Adapter { down, up, scale, .. } = adapter.expect("every projection has an adapter");
+    ) -> (Adapted, Vec<Tensor<B, 2>>) {
+        let frozen = Adapted {
+            exact_rows: rounding.exact_rows.into(),
+            ..Adapted::frozen(self.weight.clone(), self.bias.clone(), rounding.is_allowed)
+        };
+        let Some(Adapter { down, up, scale, .. }) =
+            adapters.iter().find(|adapter| adapter.layers == self.layers)
+        else {
+            return (frozen, Vec::new());
+        };
         let operation = Adapted {
-            weight: self.weight.clone(),
             parts: self.layers.iter().map(|(_, outputs)| outputs.clone()).collect(),
             scale: *scale,
-            factors: product_type(),
-            may_round: rounding.is_allowed,
-            exact_rows: rounding.exact_rows.into(),
-            is_replayed: false,
             prepared: Prepared::of(up.id, [0; 3]),
+            ..frozen
         };
-        (operation, [down.val(), up.val()])
+        (operation, vec![down.val(), up.val()])
     }
 }
 

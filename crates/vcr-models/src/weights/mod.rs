@@ -1,5 +1,6 @@
 //! Reading pretrained weights: a model's folder, or a file that PyTorch saved.
 
+mod constants;
 mod names;
 mod pytorch;
 mod shards;
@@ -19,6 +20,7 @@ use burn_store::{
 };
 
 use crate::{Error, Result};
+pub use constants::with_shared_weights;
 pub use names::Loaded;
 pub(crate) use names::Naming;
 use shards::SHARD_INDEX;

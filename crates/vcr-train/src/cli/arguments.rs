@@ -163,7 +163,7 @@ pub struct Setup {
     /// A settings file, such as a run's config.toml
     #[arg(long, value_name = "FILE", conflicts_with = "preset")]
     config: Option<PathBuf>,
-    /// Another pretrained model, by its Hugging Face name or folder: a SigLIP, a SmolVLM, a BERT or an image encoder
+    /// Another pretrained model, by its Hugging Face name or folder: a SigLIP, a SmolVLM, a Qwen3-VL, a BERT or an image encoder
     #[arg(long, value_name = "NAME")]
     model: Option<String>,
     /// Change one setting, such as optimizer.learning_rate=1e-4; can be repeated

@@ -34,13 +34,13 @@ pub struct Ask {
     /// Plain text, in which [0] points at the first box
     #[arg(long, value_name = "TEXT")]
     question: String,
-    /// An answer to choose from; give two or more, or none to have SmolVLM write an answer and a reason
+    /// An answer to choose from; give two or more, or none to have a language model write an answer and a reason
     #[arg(long, value_name = "TEXT")]
     answer: Vec<String>,
     /// A rationale to choose from; give none, or two or more
     #[arg(long, value_name = "TEXT")]
     rationale: Vec<String>,
-    /// Have SmolVLM write a reason for the answer that it picks
+    /// Have a language model write a reason for the answer that it picks
     #[arg(long, conflicts_with = "rationale")]
     explain: bool,
     /// Draw the model's attention, in place of what hiding each object changes
@@ -53,9 +53,9 @@ pub struct Ask {
     #[arg(long)]
     overwrite: bool,
     /// Without a run: what answers [default: that of --model, else smolvlm]
-    #[arg(long, value_name = "NAME", conflicts_with = "run", value_parser = ["siglip", "smolvlm", "smolvlm-256m"])]
+    #[arg(long, value_name = "NAME", conflicts_with = "run", value_parser = ["siglip", "smolvlm", "smolvlm-256m", "qwen3-vl-2b", "qwen3-vl-4b", "qwen3-vl-8b"])]
     preset: Option<String>,
-    /// Without a run: another SmolVLM or SigLIP, by its Hugging Face name or folder
+    /// Without a run: another SmolVLM, Qwen3-VL or SigLIP, by its Hugging Face name or folder
     #[arg(long, value_name = "NAME", conflicts_with = "run")]
     model: Option<String>,
 }

@@ -18,7 +18,7 @@ const HEADS_SUGGESTED: usize = 4;
 
 #[derive(clap::Args)]
 pub struct Heads {
-    /// The folder of a smolvlm run, which may have had no epochs
+    /// The folder of a language model's run, which may have had no epochs
     run: PathBuf,
     #[command(flatten)]
     inputs: DataOptions,

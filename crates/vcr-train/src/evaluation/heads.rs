@@ -5,7 +5,7 @@ use burn::prelude::*;
 use itertools::Itertools;
 use serde::Serialize;
 use vcr_data::batch::{Batch, Piece, TaskInput};
-use vcr_models::{Backbone, Model, smolvlm::Smolvlm};
+use vcr_models::{Backbone, Model, vlm::Vlm};
 
 use super::verdict::top;
 use crate::backend::Host;
@@ -61,9 +61,9 @@ struct Hits {
 }
 
 impl<B: Backend> Trained<B> {
-    /// Measures a SmolVLM's heads on up to `most` questions, spread evenly over a labelled split.
+    /// Measures a language model's heads on up to `most` questions, spread evenly over a labelled split.
     pub(crate) fn localise(&self, source: &Source, most: usize) -> Result<Localisation> {
-        let Model::Smolvlm(first) = &self.networks.list[0] else {
+        let Model::Vlm(first) = &self.networks.list[0] else {
             bail!("only a language model such as `smolvlm` has heads to choose from");
         };
         let pairs = first.every_head();
@@ -75,7 +75,7 @@ impl<B: Backend> Trained<B> {
         let ask = |group: &[usize], batch: Batch<Host>| {
             let mut asked = Vec::from_iter(group.iter().map(|_| Vec::new()));
             for (task, input, labels) in batch.into_backend::<B>(&self.device).tasks() {
-                let Model::Smolvlm(network) = self.networks.for_task(task) else { continue };
+                let Model::Vlm(network) = self.networks.for_task(task) else { continue };
                 let own = Vec::from_iter(
                     pairs.iter().positions(|pair| network.heads(input).contains(pair)),
                 );
@@ -134,7 +134,7 @@ impl<B: Backend> Trained<B> {
 
 /// Each question's pick, and the hits of those of its choices that count. `own` are the run's maps.
 fn measure<B: Backend>(
-    network: &Smolvlm<B>,
+    network: &Vlm<B>,
     input: &TaskInput<B>,
     own: &[usize],
 ) -> Vec<(usize, Vec<Hits>)> {

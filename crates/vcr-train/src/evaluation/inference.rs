@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use burn::prelude::*;
 use burn::tensor::Element;
 use vcr_data::Task;
-use vcr_data::batch::{Batch, Objects, TaskInput};
+use vcr_data::batch::{Batch, TaskInput};
 use vcr_data::leaderboard::Probabilities;
 use vcr_models::{Backbone, Prediction};
 
@@ -40,7 +40,9 @@ impl<B: Backend, M: Backbone<B>> Inference<'_, B, M> {
         let Self { loader, device, .. } = *self;
         let load = |group: &[usize]| loader.host_batch(group);
         loader.for_each_batch::<B, _, _>(doing, groups, device, load, |group, batch| {
-            let Batch { answers, rationales, .. } = batch.into_backend(device);
+            let Batch { answers, mut rationales, .. } = batch.into_backend(device);
+            let answers = self.with_images_encoded(answers);
+            rationales.image_inputs = answers.image_inputs.clone();
             let run = |input, task| {
                 let input = change(input, group, task)?;
                 anyhow::Ok((self.networks.for_task(task).forward(&input), input, task))
@@ -61,7 +63,7 @@ impl<B: Backend, M: Backbone<B>> Inference<'_, B, M> {
     pub fn predict(&self) -> Result<Vec<Probabilities>> {
         let (examples, groups) = (&self.loader.examples, self.loader.planner.inference_batches());
         let predict = |questions: &[usize], ()| {
-            let objects = examples.objects(questions, B::FloatElem::dtype(), self.device)?;
+            let first = self.input(questions, Task::Answer)?;
             let records =
                 || questions.iter().map(|&question| &examples.split().records()[question]);
             let mut rows: Vec<_> =
@@ -71,8 +73,12 @@ impl<B: Backend, M: Backbone<B>> Inference<'_, B, M> {
                 .into_iter()
                 .chain((0..answers).filter(|_| rationales > 0).map(Task::Rationale))
             {
-                let verdicts =
-                    self.judge(&self.input(questions, task, Some(&objects))?, questions, task)?;
+                let verdicts = if task == Task::Answer {
+                    self.judge(&first, questions, task)?
+                } else {
+                    let asked = Vec::from_iter(questions.iter().map(|&question| (question, task)));
+                    self.judge(&examples.task_input_like(&asked, &first)?, questions, task)?
+                };
                 for (row, verdict) in rows.iter_mut().zip(verdicts) {
                     row.groups.push(verdict.probabilities);
                 }
@@ -146,22 +152,19 @@ impl<B: Backend, M: Backbone<B>> Inference<'_, B, M> {
             .prompts(asked, examples.objects(&questions, B::FloatElem::dtype(), self.device)?)?)
     }
 
-    /// One task of some questions, whose `objects` may be on the device already.
-    pub fn input(
-        &self,
-        questions: &[usize],
-        task: Task,
-        objects: Option<&Objects<B>>,
-    ) -> Result<TaskInput<B>> {
+    /// One task of some questions.
+    pub fn input(&self, questions: &[usize], task: Task) -> Result<TaskInput<B>> {
         let examples = &self.loader.examples;
-        let objects = match objects {
-            Some(objects) => objects.clone(),
-            None => examples.objects(questions, B::FloatElem::dtype(), self.device)?,
-        };
-        Ok(examples.task_input(
-            &Vec::from_iter(questions.iter().map(|&question| (question, task))),
-            objects,
-        )?)
+        let objects = examples.objects(questions, B::FloatElem::dtype(), self.device)?;
+        let asked = Vec::from_iter(questions.iter().map(|&question| (question, task)));
+        Ok(self.with_images_encoded(examples.task_input(&asked, objects)?))
+    }
+
+    fn with_images_encoded(&self, mut input: TaskInput<B>) -> TaskInput<B> {
+        if let Some(encoded) = self.networks.encode_images(&input) {
+            input.image_inputs = encoded;
+        }
+        input
     }
 
     pub fn judge(

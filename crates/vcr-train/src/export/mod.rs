@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use vcr_data::BoxOrigin;
 use vcr_data::files::write_atomically;
 use vcr_models::ModelConfig;
-use vcr_models::smolvlm::Tags;
+use vcr_models::vlm::Tags;
 
 use crate::Run;
 use crate::backend::Host;
@@ -40,7 +40,7 @@ impl Run {
             warning!("the run needs the local model {name}, which is not exported; share it too");
         }
         let mut files = Vec::new();
-        if let (Some(trained), ModelConfig::Smolvlm(config)) = (&trained, &self.settings.model) {
+        if let (Some(trained), ModelConfig::Vlm(config)) = (&trained, &self.settings.model) {
             let is_plain = match config.tags {
                 Tags::Names | Tags::Positions => true,
                 Tags::Tokens => !self.inputs.has_tags,

@@ -16,8 +16,10 @@ pub fn write(run: &Run, shared: &Run, has_adapters: bool) -> Result<String> {
     let (settings, state, scores) = (run.settings(), run.state()?, run.validation_scores()?);
     let Artifacts { encoders, frozen, start, .. } = &shared.inputs.artifacts;
     // A frozen model's tower is among the encoders, under a name that is not the hub's.
-    let tower = frozen.as_ref().map(|model| &model.fingerprint);
-    let others = encoders.iter().filter(|encoder| Some(&encoder.fingerprint) != tower);
+    let is_tower = |fingerprint: &str| {
+        frozen.as_ref().is_some_and(|model| fingerprint.starts_with(&model.fingerprint))
+    };
+    let others = encoders.iter().filter(|encoder| !is_tower(&encoder.fingerprint));
     let models = others.chain(frozen).chain(start);
     let on_hub: BTreeSet<_> = models.filter_map(|input| input.hub_name()).collect();
 

@@ -6,20 +6,20 @@ use anyhow::{Result, bail};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use vcr_models::Model;
-use vcr_models::encoders::read_json;
 
 use crate::Run;
 use crate::backend::Host;
 use crate::run::Networks;
 
 /// `AutoTokenizer` and `AutoProcessor` look for the base model's beside the adapters.
-const PROCESSOR_FILES: [&str; 7] = [
+const PROCESSOR_FILES: [&str; 8] = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
     "preprocessor_config.json",
+    "video_preprocessor_config.json",
     "processor_config.json",
 ];
 
@@ -34,15 +34,9 @@ impl Run {
         for name in PROCESSOR_FILES.into_iter().filter(|name| base.join(name).exists()) {
             files.push((name.into(), std::fs::read(base.join(name))?));
         }
-        let class = match read_json(&base.join("config.json"))?["model_type"].as_str() {
-            Some("smolvlm") => "SmolVLMForConditionalGeneration",
-            _ => "Idefics3ForConditionalGeneration",
-        };
         for (task, network) in networks.named() {
-            let Model::Smolvlm(network) = network else { bail!("the run has another backbone") };
+            let Model::Vlm(network) = network else { bail!("the run has another backbone") };
             let (mut config, tensors) = network.to_peft();
-            config["auto_mapping"] =
-                serde_json::json!({"base_model_class": class, "parent_library": "transformers"});
             if let Some(base) = &self.inputs.artifacts.frozen {
                 config["base_model_name_or_path"] = base.hub_name().unwrap_or(&base.name).into();
                 config["revision"] = base.revision.clone().into();

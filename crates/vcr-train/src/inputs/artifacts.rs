@@ -78,6 +78,8 @@ pub enum Role {
     Tower,
     /// This one of the backbone's own image inputs.
     ImageInput(usize),
+    /// This one of those that are made for each batch.
+    Pixels(usize),
 }
 
 impl Artifact {
@@ -195,6 +197,9 @@ impl Artifacts {
         }
         for (index, (name, encoder)) in needs.image_inputs.iter().enumerate() {
             encoders.push((Role::ImageInput(index), own(name, encoder.files())?));
+        }
+        for (index, (name, cutter)) in needs.pixels.iter().enumerate() {
+            encoders.push((Role::Pixels(index), own(name, cutter.files())?));
         }
         let encoders =
             encoders.into_iter().map(|(role, input)| Artifact { role, ..input }).collect();

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use burn::prelude::*;
-use vcr_data::batch::{TextEncoding, Units};
+use vcr_data::batch::{TextEncoding, Units, grid_entry};
 use vcr_data::store::f16;
-use vcr_data::{Phrasing, Vocabulary};
+use vcr_data::{AnnotatedImage, Phrasing, Vocabulary};
 use vcr_models::Needs;
 use vcr_models::encoders::{
     BlindEncoder, BoxEncoder, ImageEncoder, ImageModel, MaskedEncoder, PixelEncoder, RegionEncoder,
-    ResNetEncoder, SentenceEncoder, VisionTransformer, WordEncoder,
+    ResNetEncoder, SentenceEncoder, SharedEncoder, VisionTransformer, WordEncoder,
 };
 
 use super::artifacts::Role;
@@ -25,6 +25,10 @@ pub struct Encoders<B: Backend> {
     pub words: Option<(Artifact, Arc<WordEncoder<B>>)>,
     pub sentences: Option<(Artifact, SentenceEncoder<B>)>,
     pub images: Vec<(Artifact, Arc<dyn ImageEncoder>)>,
+    /// A frozen model's, whose tokens are stored if there is room.
+    pub tower: Option<(Artifact, SharedEncoder)>,
+    /// Those that run for each batch.
+    pub pixels: Vec<(Artifact, SharedEncoder)>,
     pub device: B::Device,
 }
 
@@ -35,8 +39,9 @@ impl<B: Backend> Encoders<B> {
         needs: &Needs,
         device: &B::Device,
     ) -> Result<Self> {
-        let (regions, words, sentences, images) = Default::default();
-        let mut encoders = Self { regions, words, sentences, images, device: device.clone() };
+        let (regions, words, sentences, images, tower, pixels) = Default::default();
+        let mut encoders =
+            Self { regions, words, sentences, images, tower, pixels, device: device.clone() };
         for input in artifacts.encoders.iter().cloned() {
             let path = &input.path.clone();
             match input.role {
@@ -53,8 +58,13 @@ impl<B: Backend> Encoders<B> {
                     encoders.sentences = Some((input, SentenceEncoder::load(path, device)?))
                 }
                 Role::Tower => {
-                    encoders.images.push((input, settings.model.load_tower::<B>(path, device)?))
+                    let tower = (input, settings.model.load_tower::<B>(path, device)?);
+                    match needs.trained_tower {
+                        Some(_) => encoders.pixels.push(tower),
+                        None => encoders.tower = Some(tower),
+                    }
                 }
+                Role::Pixels(index) => encoders.pixels.push((input, needs.pixels[index].1.clone())),
                 Role::ImageInput(index) => {
                     encoders.images.push((input, needs.image_inputs[index].1.clone()))
                 }
@@ -92,6 +102,23 @@ fn region_encoder<B: Backend>(
 /// Each candidate's word features, rounded as a store holds them.
 pub fn word_rows<B: Backend>(encoder: &WordEncoder<B>, candidates: &[Phrasing]) -> Vec<Vec<f16>> {
     encoder.encode(candidates).into_iter().map(rounded).collect()
+}
+
+/// Each image's entry, as a store holds it.
+pub fn image_entries(
+    id: &Artifact,
+    encoder: &dyn ImageEncoder,
+    images: &[AnnotatedImage],
+) -> Result<Vec<Vec<f16>>> {
+    let ([rows, width], features) = (encoder.dims(), encoder.encode(images));
+    let Some(tiling) = encoder.tiling() else {
+        id.check_sizes(&features, images.iter().map(|_| rows * width))?;
+        return Ok(features.into_iter().map(rounded).collect());
+    };
+    let whole_rows = |own: &Vec<f32>| (own.len() / width).clamp(1, rows) * width;
+    id.check_sizes(&features, (0..images.len()).map(|at| features.get(at).map_or(0, whole_rows)))?;
+    let entry = |(image, own): (_, Vec<_>)| grid_entry(tiling.grid(image), &own, width);
+    Ok(images.iter().zip(features).map(entry).collect())
 }
 
 pub fn rounded(values: Vec<f32>) -> Vec<f16> {

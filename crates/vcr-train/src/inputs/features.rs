@@ -7,18 +7,21 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use burn::prelude::Backend;
+use indicatif::DecimalBytes;
 use rayon::prelude::*;
 use vcr_data::batch::{Examples, InputShape, TextEncoding};
 use vcr_data::files::Fingerprint;
 use vcr_data::store::{FeatureStore, f16};
 use vcr_data::{DefaultBoxes, Part, Split};
 use vcr_models::Needs;
+use vcr_models::encoders::SharedEncoder;
 
 use super::checked::reads_outlines;
-use super::encoders::word_rows;
+use super::encoders::{image_entries, word_rows};
 use super::imported::Imported;
+use super::pictures::Pictures;
 use super::stores::{self, StoreBuilder};
-use super::{Artifacts, CheckedSplit, Encoders, Skip};
+use super::{Artifact, Artifacts, CheckedSplit, Encoders, Skip};
 use crate::Settings;
 use crate::backend::faults;
 
@@ -48,7 +51,16 @@ pub fn prepare<B: Backend>(
         builder.verify(part)?;
         folders.push(builder.folder);
     }
+    let towers = Vec::from_iter(splits.iter().filter_map(|split| features.tower(split)));
+    towers.iter().try_for_each(|builder| builder.verify(part))?;
     features.fill(&splits, part)?;
+    for builder in towers {
+        if builder.folder.exists() {
+            folders.push(builder.folder);
+        } else {
+            note!("{}", unstored(&builder)?);
+        }
+    }
     for split in splits {
         folders.extend(features.imported(split)?.verify(part)?);
     }
@@ -70,6 +82,12 @@ pub fn prepare_subsets<B: Backend>(
     for subset in subsets {
         for (builder, whole) in features.builders(&[subset])?.iter().zip(&computed) {
             builder.copy_from(whole)?;
+        }
+        if let Some((builder, whole)) = features.tower(subset).zip(features.tower(whole))
+            && whole.missing_bytes()? == 0
+            && stores::leaves_room(builder.missing_bytes()?, stores::free_space(features.folder))
+        {
+            builder.copy_from(&whole)?;
         }
     }
     Ok(())
@@ -133,8 +151,9 @@ impl<'a, B: Backend> Features<'a, B> {
     /// Computes what the splits lack.
     pub fn fill(&self, splits: &[&CheckedSplit], part: Part) -> Result<()> {
         let builders = self.builders(splits)?;
+        let towers = Vec::from_iter(splits.iter().filter_map(|split| self.tower(split)));
         faults::checked::<B, _>(&self.encoders.device, || {
-            stores::fill(self.folder, &builders, part)
+            stores::fill(self.folder, &builders, &towers, part)
         })
     }
 
@@ -144,12 +163,9 @@ impl<'a, B: Backend> Features<'a, B> {
             builders.extend(StoreBuilder::regions(self.folder, split, self.encoders)?);
             builders.extend(self.words(split));
             builders.extend(StoreBuilder::sentences(self.folder, split, self.encoders));
-            builders.extend(
-                self.encoders
-                    .images
-                    .iter()
-                    .map(|own| StoreBuilder::images(self.folder, split, own)),
-            );
+            for (id, encoder) in &self.encoders.images {
+                builders.push(StoreBuilder::images(self.folder, split, id, &**encoder));
+            }
         }
         Ok(builders)
     }
@@ -188,11 +204,26 @@ impl<'a, B: Backend> Features<'a, B> {
             open(StoreBuilder::regions(self.folder, &split, self.encoders)?)?.or(imported.regions);
         let words = open(self.words(&split))?.or(imported.words);
         let sentences = open(StoreBuilder::sentences(self.folder, &split, self.encoders))?;
-        let own = (self.encoders.images.iter())
-            .map(|own| {
-                Ok((&own.0.name, self.open(StoreBuilder::images(self.folder, &split, own))?))
-            })
-            .collect::<Result<Vec<_>>>()?;
+        let (mut own, mut computed) = (Vec::new(), self.encoders.pixels.clone());
+        for (id, encoder) in &self.encoders.images {
+            own.push((
+                &id.name,
+                self.open(StoreBuilder::images(self.folder, &split, id, &**encoder))?,
+            ));
+        }
+        if let Some(tower) = &self.encoders.tower {
+            match self.tower(&split) {
+                Some(builder) if self.memory.is_some() || builder.missing_bytes()? == 0 => {
+                    own.push((&tower.0.name, self.open(builder)?));
+                }
+                left_out => {
+                    if let Some(builder) = left_out {
+                        note!("{}", unstored(&builder)?);
+                    }
+                    computed.push(tower.clone());
+                }
+            }
+        }
         let mut examples =
             Examples::new(split.split, text, regions.expect("they are computed or imported"))
                 .with_max_objects(objects.max_objects)
@@ -205,6 +236,9 @@ impl<'a, B: Backend> Features<'a, B> {
         }
         for (name, store) in own {
             examples = examples.with_image_input(name, store);
+        }
+        for encoder in computed {
+            examples = with_computed_input(examples, encoder, split.pictures.clone());
         }
         Ok(match (words, self.encoders.words.clone()) {
             (Some(store), _) => examples.with_word_features(store),
@@ -244,8 +278,39 @@ impl<'a, B: Backend> Features<'a, B> {
         Imported::open(self.folder, split, self.settings)
     }
 
+    /// The store of a frozen tower's tokens, unless the settings want none.
+    fn tower(&self, split: &'a CheckedSplit) -> Option<StoreBuilder<'a>> {
+        let (id, encoder) = self.encoders.tower.as_ref()?;
+        let is_wanted = self.settings.text.store_features || self.memory.is_some();
+        is_wanted.then(|| StoreBuilder::images(self.folder, split, id, &**encoder))
+    }
+
     fn words(&self, split: &'a CheckedSplit) -> Option<StoreBuilder<'a>> {
         let is_stored = self.settings.text.store_features && !self.under_every_answer;
         is_stored.then(|| StoreBuilder::words(self.folder, split, self.encoders))?
     }
+}
+
+fn unstored(tower: &StoreBuilder) -> Result<String> {
+    Ok(format!(
+        "the image tokens of {} would take up to {}, more than the disk can spare, so they are computed for each batch, which is slower",
+        tower.split,
+        DecimalBytes(tower.missing_bytes()?)
+    ))
+}
+
+fn with_computed_input(
+    examples: Examples,
+    (id, encoder): (Artifact, SharedEncoder),
+    pictures: Pictures,
+) -> Examples {
+    let (name, dims, has_grids) = (id.name.clone(), encoder.dims(), encoder.tiling().is_some());
+    examples.with_image_encoder(&name, dims, has_grids, move |split, images| {
+        let mut entries = Vec::new();
+        for pass in images.chunks(stores::IMAGES_PER_PASS) {
+            let images = pass.par_iter().map(|&index| pictures.load(split, index, false));
+            entries.extend(image_entries(&id, &*encoder, &images.collect::<Result<Vec<_>, _>>()?)?);
+        }
+        anyhow::Ok(entries)
+    })
 }

@@ -18,7 +18,7 @@ pub enum Images {
     Blank,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Pictures {
     Own,
     Replaced(Images),
@@ -49,28 +49,35 @@ impl CheckedSplit {
     }
 
     pub fn load_image(&self, index: usize, with_outlines: bool) -> Result<AnnotatedImage> {
-        if let Pictures::Given(image) = &self.pictures {
+        Ok(self.pictures.load(&self.split, index, with_outlines)?)
+    }
+}
+
+impl Pictures {
+    pub fn load(
+        &self,
+        split: &Split,
+        index: usize,
+        with_outlines: bool,
+    ) -> vcr_data::Result<AnnotatedImage> {
+        if let Self::Given(image) = self {
             return Ok(image.clone());
         }
-        let (mut image, count) = (self.split.load_image(index)?, self.split.image_count());
+        let (mut image, count) = (split.load_image(index)?, split.image_count());
         let (width, height) = image.pixels.dimensions();
         if with_outlines {
-            image.outlines = self.split.load_outlines(index)?;
+            image.outlines = split.load_outlines(index)?;
         }
-        match self.pictures {
-            Pictures::Own | Pictures::Given(_) => {}
-            Pictures::Replaced(Images::Blank) => image.pixels.fill(128),
-            Pictures::Replaced(Images::Swapped) => {
-                let file = |index| &self.split.first_record_of(index).img_fn;
+        match self {
+            Self::Own | Self::Given(_) => {}
+            Self::Replaced(Images::Blank) => image.pixels.fill(128),
+            Self::Replaced(Images::Swapped) => {
+                let file = |index| &split.first_record_of(index).img_fn;
                 let mut others = (0..count).map(|step| (index + count / 2 + step) % count);
                 let other =
                     others.find(|&other| file(other) != file(index)).expect("there are two images");
-                image.pixels = resize(
-                    &self.split.load_image(other)?.pixels,
-                    width,
-                    height,
-                    FilterType::Triangle,
-                );
+                image.pixels =
+                    resize(&split.load_image(other)?.pixels, width, height, FilterType::Triangle);
             }
         }
         Ok(image)

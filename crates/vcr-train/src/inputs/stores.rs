@@ -3,23 +3,24 @@
 use std::collections::HashMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use burn::prelude::Backend;
 use indicatif::DecimalBytes;
 use rayon::prelude::*;
-use vcr_data::batch::{Examples, grid_entry};
+use vcr_data::batch::Examples;
 use vcr_data::store::{FeatureStore, Manifest, f16};
 use vcr_data::{Part, Task};
 use vcr_models::encoders::ImageEncoder;
 
-use super::encoders::{rounded, word_rows};
+use super::encoders::{image_entries, rounded, word_rows};
 use super::{Artifact, CheckedSplit, Encoders};
 use crate::process::Progress;
 
 /// Decoded stills take 6 MB each.
-const IMAGES_PER_PASS: usize = 16;
+pub const IMAGES_PER_PASS: usize = 16;
+/// A shard is computed in memory, and an image can have millions of values.
+const VALUES_PER_SHARD: usize = 1 << 28;
 const WORD_ENTRIES_PER_PASS: usize = 64;
 const SENTENCES_PER_PASS: usize = 256;
 
@@ -29,7 +30,7 @@ type Compute<'a> = dyn Fn(Range<usize>) -> Result<Vec<Vec<f16>>> + 'a;
 pub struct StoreBuilder<'a> {
     pub folder: PathBuf,
     manifest: Manifest,
-    split: &'a str,
+    pub split: &'a str,
     unit: &'static str,
     per_pass: usize,
     rows: Box<dyn Fn(usize) -> usize + 'a>,
@@ -84,13 +85,16 @@ impl<'a> StoreBuilder<'a> {
     pub fn images(
         features: &Path,
         checked: &'a CheckedSplit,
-        (id, encoder): &'a (Artifact, Arc<dyn ImageEncoder>),
+        id: &'a Artifact,
+        encoder: &'a dyn ImageEncoder,
     ) -> Self {
         let (split, [rows, width]) = (&checked.split, encoder.dims());
         let content = if encoder.tiling().is_some() { Examples::GRIDS } else { "images" };
-        let manifest = Manifest::new(content, split.image_count(), width)
+        let mut manifest = Manifest::new(content, split.image_count(), width)
             .with_encoder(&id.name, &id.store_fingerprint())
             .with_data(&checked.images);
+        manifest.entries_per_shard =
+            (VALUES_PER_SHARD / (rows * width).max(1)).clamp(1, manifest.entries_per_shard);
         Self {
             folder: features.join(manifest.folder_name()),
             manifest,
@@ -101,16 +105,7 @@ impl<'a> StoreBuilder<'a> {
             key: Box::new(|image| (&split.first_record_of(image).annot_id, 0)),
             compute: Box::new(move |range| {
                 let images = range.into_par_iter().map(|index| checked.load_image(index, false));
-                let images = images.collect::<Result<Vec<_>, _>>()?;
-                let features = encoder.encode(&images);
-                let Some(tiling) = encoder.tiling() else {
-                    id.check_sizes(&features, images.iter().map(|_| rows * width))?;
-                    return Ok(features.into_iter().map(rounded).collect());
-                };
-                let whole_rows = |own: &Vec<f32>| (own.len() / width).clamp(1, rows) * width;
-                id.check_sizes(&features, features.iter().map(whole_rows))?;
-                let entry = |(image, own): (_, Vec<_>)| grid_entry(tiling.grid(image), &own, width);
-                Ok(images.iter().zip(features).map(entry).collect())
+                image_entries(id, encoder, &images.collect::<Result<Vec<_>, _>>()?)
             }),
         }
     }
@@ -222,6 +217,12 @@ impl<'a> StoreBuilder<'a> {
         Ok(FeatureStore::missing_entries(&self.folder, &self.manifest, part)?)
     }
 
+    /// The disk that all parts still need.
+    pub fn missing_bytes(&self) -> Result<u64> {
+        let rows: usize = self.missing(Part::WHOLE)?.into_iter().map(&self.rows).sum();
+        Ok((rows * self.manifest.width * size_of::<f16>()) as u64)
+    }
+
     fn fill(&self, part: Part) -> Result<()> {
         let Self { folder, manifest, split, unit, per_pass, compute, .. } = self;
         let missing = self.missing(part)?.len();
@@ -244,17 +245,32 @@ impl<'a> StoreBuilder<'a> {
     }
 }
 
-/// Computes what a part of the stores lacks, after saying how much disk all parts need.
-pub fn fill(features: &Path, builders: &[StoreBuilder], part: Part) -> Result<()> {
-    let mut needed = 0;
-    for builder in builders {
-        let rows: usize = builder.missing(Part::WHOLE)?.into_iter().map(&builder.rows).sum();
-        needed += (rows * builder.manifest.width * size_of::<f16>()) as u64;
+/// Computes what a part of the stores lacks, after saying how much disk all parts need. Each of the
+/// `optional` ones is left out if it would not fit.
+pub fn fill<'a>(
+    features: &Path,
+    builders: &[StoreBuilder<'a>],
+    optional: &[StoreBuilder<'a>],
+    part: Part,
+) -> Result<()> {
+    let mut needed = builders.iter().map(StoreBuilder::missing_bytes).sum::<Result<u64>>()?;
+    let (mut builders, free) = (Vec::from_iter(builders), free_space(features));
+    for builder in optional {
+        let own = builder.missing_bytes()?;
+        if leaves_room(own, free.saturating_sub(needed)) {
+            needed += own;
+            builders.push(builder);
+        }
     }
     if needed > 0 {
-        note!("{}", disk_note(features, needed, free_space(features))?);
+        note!("{}", disk_note(features, needed, free)?);
     }
     builders.iter().try_for_each(|builder| builder.fill(part))
+}
+
+/// A run needs some of the disk too, for its checkpoints.
+pub fn leaves_room(needed: u64, free: u64) -> bool {
+    needed <= free - free / 10
 }
 
 /// In bytes, on the disk of a folder that may not exist yet.
@@ -276,6 +292,13 @@ fn disk_note(features: &Path, needed: u64, free: u64) -> Result<String> {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn an_optional_store_must_leave_room_unless_it_is_complete() {
+        let fits = [(900, 1000), (901, 1000), (0, 0)]
+            .map(|(needed, free)| super::leaves_room(needed, free));
+        assert_eq!(fits, [true, false, true]);
+    }
+
     #[test]
     fn features_that_do_not_fit_are_refused_with_the_way_out() {
         let error =

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use vcr_data::{BoxOrigin, DefaultBoxes, Split, Vocabulary};
 use vcr_models::ModelConfig;
-use vcr_models::smolvlm::SmolvlmConfig;
+use vcr_models::vlm::VlmConfig;
 
 use super::{CONFIG, Inputs, Run};
 use crate::Settings;
@@ -44,12 +44,12 @@ pub fn preset_of_version_2(mut preset: Settings) -> Settings {
     }
     match &mut preset.model {
         ModelConfig::Siglip(head) => (head.gated, preset.align.lambda) = (false, 1.0),
-        ModelConfig::Smolvlm(model) => {
+        ModelConfig::Vlm(model) => {
             let maps = match &*preset.preset {
                 "smolvlm-256m" => [[14, 3], [15, 7], [16, 1], [23, 2]],
                 _ => [[14, 7], [10, 1], [17, 3], [18, 4]],
             };
-            *model = SmolvlmConfig { maps: maps.into(), ..SmolvlmConfig::default() };
+            *model = VlmConfig { maps: maps.into(), ..VlmConfig::default() };
         }
         _ => {}
     }

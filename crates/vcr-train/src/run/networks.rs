@@ -1,6 +1,6 @@
 //! The network of each task, and its parameters by name.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use burn::module::{AutodiffModule, ModuleMapper, Param, ParamId};
@@ -8,9 +8,9 @@ use burn::prelude::*;
 use burn::tensor::backend::AutodiffBackend;
 use burn_store::{ModuleSnapshot, TensorSnapshot};
 use vcr_data::Task;
-use vcr_data::batch::Batch;
+use vcr_data::batch::{Batch, TaskInput};
 use vcr_data::files::Fingerprint;
-use vcr_models::{Backbone, Needs, Prediction};
+use vcr_models::{Backbone, Needs, Prediction, with_shared_weights};
 
 use super::Tensors;
 use crate::Settings;
@@ -22,6 +22,8 @@ pub struct Networks<M> {
     prefixes: &'static [&'static str],
     /// The modules of each that are neither trained nor saved.
     frozen: Vec<String>,
+    /// The module of each that is trained at the tower's rate.
+    tower: Option<String>,
 }
 
 impl<M> Networks<M> {
@@ -40,7 +42,8 @@ impl<M> Networks<M> {
             (false, false) => &["answer.", "rationale."],
         };
         let mut networks = Self {
-            list: prefixes.iter().map(|_| build()).collect::<Result<_>>()?,
+            list: with_shared_weights(|| prefixes.iter().map(|_| build()).collect::<Result<_>>())?,
+            tower: needs.trained_tower.clone(),
             prefixes,
             frozen: needs.frozen.iter().flat_map(|frozen| frozen.modules.clone()).collect(),
         };
@@ -55,7 +58,12 @@ impl<M> Networks<M> {
 
     /// Other copies of these networks.
     pub fn with_list<T>(&self, list: Vec<T>) -> Networks<T> {
-        Networks { list, prefixes: self.prefixes, frozen: self.frozen.clone() }
+        Networks {
+            list,
+            prefixes: self.prefixes,
+            frozen: self.frozen.clone(),
+            tower: self.tower.clone(),
+        }
     }
 
     /// Each network with its task's name, or with `shared`.
@@ -72,7 +80,25 @@ impl<M> Networks<M> {
     where
         M: Backbone<B>,
     {
-        batch.tasks().map(|(task, input, _)| self.for_task(task).forward(input)).collect()
+        let encoded = self.encode_images(&batch.answers);
+        let forward = |(task, input, _): (_, &TaskInput<B>, _)| {
+            let Some(images) = &encoded else { return self.for_task(task).forward(input) };
+            let mut input = input.clone();
+            input.image_inputs = images.clone();
+            self.for_task(task).forward(&input)
+        };
+        batch.tasks().map(forward).collect()
+    }
+
+    /// What can take the place of the pixels in every task of these questions, if one network has them all.
+    pub fn encode_images<B: Backend>(
+        &self,
+        input: &TaskInput<B>,
+    ) -> Option<BTreeMap<String, Tensor<B, 3>>>
+    where
+        M: Backbone<B>,
+    {
+        if let [only] = &self.list[..] { only.encode_images(input) } else { None }
     }
 
     /// The same weights, without gradients or dropout.
@@ -102,6 +128,16 @@ impl<M> Networks<M> {
         M: Module<B>,
     {
         self.parameters().filter_map(|(name, tensor)| Some((tensor.tensor_id?, name))).collect()
+    }
+
+    /// Those that are trained at the tower's rate.
+    pub fn in_tower<B: Backend>(&self) -> HashSet<ParamId>
+    where
+        M: Module<B>,
+    {
+        let is_in_tower =
+            |name: &str| self.tower.as_ref().is_some_and(|module| is_within(name, module));
+        self.names().into_iter().filter(|(_, name)| is_in_tower(name)).map(|(id, _)| id).collect()
     }
 
     pub fn has_frozen(&self) -> bool {

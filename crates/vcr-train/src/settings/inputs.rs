@@ -54,11 +54,11 @@ section! {
     TextSettings {
         /// What the model reads.
         input: TextInput = TextInput::Learnt,
-        /// The Hugging Face name or folder of a BERT, a SigLIP for sentences, or a SmolVLM for chat; unused for learnt words.
+        /// The Hugging Face name or folder of a BERT, a SigLIP for sentences, or a SmolVLM or Qwen3-VL for chat; unused for learnt words.
         model: String = String::new(),
         /// Starts the transformer's text side from that BERT.
         pretrained_weights: bool = false,
-        /// Keeps frozen word features on disk; otherwise they are computed for each batch.
+        /// Keeps frozen word features, or a language model's image tokens, on disk; otherwise they are computed for each batch.
         store_features: bool = true,
         /// The name of imported word features, to read in place of that BERT's.
         imported: String = String::new(),
@@ -85,6 +85,6 @@ pub enum TextInput {
     Features,
     /// A frozen SigLIP's vector of each sentence.
     Sentences,
-    /// A conversation with a SmolVLM, which also sees the image.
+    /// A conversation with a language model, which also sees the image.
     Chat,
 }

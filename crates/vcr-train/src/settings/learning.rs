@@ -92,7 +92,7 @@ section! {
         micro_tokens: usize = 0,
         /// On a GPU, its memory takes the place of the preset's `micro_tokens`.
         fit_micro_batch: bool = true,
-        /// Whether a decoder's states are computed again in the backward pass, and not kept.
+        /// Whether a language model's states are computed again in the backward pass, and not kept.
         gradient_checkpointing: Checkpointing = Checkpointing::Auto,
         /// The numbers that training multiplies matrices in.
         precision: Precision = Precision::F32,
@@ -150,6 +150,8 @@ section! {
         kind: OptimizerKind = OptimizerKind::Adam,
         /// The peak learning rate.
         learning_rate: f64 = 1e-3,
+        /// That of an image tower that is trained, and of its connector.
+        tower_learning_rate: f64 = 2e-5,
         /// The decay of the gradient's mean, which is SGD's momentum.
         beta1: f64 = 0.9,
         /// The decay of its square's mean.

@@ -68,6 +68,7 @@ impl Settings {
             ("adversarial.step_size", from_zero(adversarial.step_size)),
             ("adversarial.kl_weight", from_zero(adversarial.kl_weight)),
             ("optimizer.learning_rate", positive(optimizer.learning_rate)),
+            ("optimizer.tower_learning_rate", positive(optimizer.tower_learning_rate)),
             ("optimizer.beta1", fraction(optimizer.beta1)),
             ("optimizer.beta2", fraction(optimizer.beta2)),
             ("optimizer.epsilon", positive(optimizer.epsilon)),
@@ -133,7 +134,7 @@ impl Settings {
                 "objects.encoder",
                 text.input != TextInput::Chat
                     || [ObjectSettings::BOXES, ObjectSettings::NONE].contains(&&*objects.encoder),
-                "must be \"boxes\", or \"none\" to show no image; name the SmolVLM in `text.model`",
+                "must be \"boxes\", or \"none\" to show no image; name the language model in `text.model`",
             ),
             (
                 "text.input",

@@ -15,6 +15,7 @@ macro_rules! presets {
 const PRESETS: &[(&str, &str)] = presets![
     "scenes-vanilla", "scenes-uniter", "scenes-villa", "scenes-vl-bert", "scenes-tab-vcr", "scenes-r2c",
     "vanilla", "uniter", "villa", "vl-bert", "tab-vcr", "r2c", "siglip", "smolvlm", "smolvlm-256m",
+    "qwen3-vl-2b", "qwen3-vl-4b", "qwen3-vl-8b",
     "paper-vanilla", "paper-uniter", "paper-villa", "paper-vl-bert", "paper-tab-vcr", "paper-r2c",
     "paper-uniter-large", "paper-villa-large", "paper-vl-bert-large",
 ];

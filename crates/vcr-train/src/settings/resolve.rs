@@ -1,6 +1,7 @@
 //! From a preset, a file and overrides to settings.
 
 use std::io::Read;
+use std::mem::discriminant;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -109,6 +110,7 @@ impl Settings {
         match model_type {
             "siglip" => Some("siglip"),
             "idefics3" | "smolvlm" => Some("smolvlm"),
+            "qwen3_vl" => Some("qwen3-vl-2b"),
             _ => None,
         }
     }
@@ -140,8 +142,13 @@ impl Settings {
         let Some(slot) = table.get_mut(section).and_then(|section| section.get_mut(name)) else {
             bail!("unknown setting `{key}`; {}", suggestion(table, key));
         };
+        // A kind may have had another name in a stored run.
+        let is_own_kind = || {
+            let named = Table::from_iter([("kind".into(), value.clone())]).try_into();
+            named.is_ok_and(|named| discriminant(&named) == discriminant(&self.model))
+        };
         ensure!(
-            key != "model.kind" || *slot == value,
+            key != "model.kind" || is_own_kind(),
             "setting `model.kind` comes with the preset; choose a preset of that model"
         );
         *slot = match (&slot, value) {

@@ -50,7 +50,8 @@ impl<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>> Trainer<B, M> {
         devices: &[B::Device],
     ) -> Result<Self> {
         Ok(Self {
-            optimizer: Optimizer::new(&settings.optimizer, networks.names()),
+            optimizer: Optimizer::new(&settings.optimizer, networks.names())
+                .with_tower(networks.in_tower()),
             networks,
             objective,
             replicas: Replicas::new(devices, settings.train.nccl)?,

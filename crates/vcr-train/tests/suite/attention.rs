@@ -6,7 +6,7 @@ use serde_json::Value;
 use vcr_data::Split;
 
 use crate::photographs::{SIGLIP, with_models};
-use crate::support::{ALIGNED, PRESETS, SMOLVLM, Sandbox, assert_close, json_of, numbers};
+use crate::support::{ALIGNED, PRESETS, SMOLVLM, Sandbox, VLMS, assert_close, json_of, numbers};
 
 fn dump(sandbox: &Sandbox) -> Vec<Value> {
     sandbox.json("eval run --dump dump.jsonl --overwrite");
@@ -45,7 +45,7 @@ fn the_dump_holds_what_predict_writes_and_a_map_per_choice() {
 
 #[test]
 fn a_typed_question_is_answered_as_its_record_is() {
-    for preset in ALIGNED.into_iter().chain([SMOLVLM]) {
+    for preset in ALIGNED.into_iter().chain(VLMS) {
         let sandbox = Sandbox::trained(preset);
         let record = Split::read(&sandbox.path("data"), "val").unwrap().records()[0].clone();
         let mut command = ask(&sandbox, "BOXES --json", &record.question.to_string());

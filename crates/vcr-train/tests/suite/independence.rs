@@ -2,11 +2,11 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{PRESETS, Probabilities, SMOLVLM, Sandbox, assert_close};
+use crate::support::{PRESETS, Probabilities, Sandbox, VLMS, assert_close};
 
 /// Predictions before and after `change`, for each model.
 fn around(change: impl Fn(&Sandbox)) -> impl Iterator<Item = (Probabilities, Probabilities)> {
-    PRESETS.into_iter().chain([SMOLVLM]).map(move |preset| {
+    PRESETS.into_iter().chain(VLMS).map(move |preset| {
         let sandbox = Sandbox::trained(preset);
         let before = sandbox.predict();
         change(&sandbox);
@@ -84,7 +84,7 @@ fn the_order_of_choices() {
 
 #[test]
 fn a_tie_counts_as_a_guess_and_is_reported() {
-    for preset in PRESETS.into_iter().chain([SMOLVLM]) {
+    for preset in PRESETS.into_iter().chain(VLMS) {
         let sandbox = Sandbox::trained(preset);
         edit_each(|record| {
             record["answer_choices"] = json!(vec![["It", "is", "red"]; 4]);

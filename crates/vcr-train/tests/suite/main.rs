@@ -25,6 +25,7 @@ mod own_inputs;
 mod page;
 mod page_reading;
 mod photographs;
+mod pixels;
 mod plain;
 mod precision;
 mod predictions;

@@ -24,6 +24,12 @@ pub const PRESETS: [&str; 6] =
 /// A tiny random SmolVLM, in the place of a preset's name. A sandbox needs [`Sandbox::with_model`].
 pub const SMOLVLM: &str = "smolvlm --set text.model=smolvlm --set model.maps=[[1,1],[1,2]]";
 
+/// A tiny random Qwen3-VL whose tower is trained, so that its batches have pixels.
+pub const QWEN: &str = "qwen3-vl-2b --set text.model=qwen --set model.maps=[[1,1],[1,2]] \
+    --set model.max_pixels=12288 --set model.tower_rank=2";
+/// One of each family.
+pub const VLMS: [&str; 2] = [SMOLVLM, QWEN];
+
 /// With a large ε, Adam's step follows the gradient's size and not just its sign.
 pub const PLAIN_STEPS: &str = "--set train.epochs=1 --set optimizer.epsilon=1 \
     --set optimizer.learning_rate=0.5 --set model.dropout=0";
@@ -50,9 +56,9 @@ impl Sandbox {
     /// Also holds any pretrained model that `preset` names.
     pub fn with_model(preset: &str) -> Self {
         let sandbox = Self::new();
-        if preset == SMOLVLM {
+        for (name, _) in ["smolvlm", "qwen"].iter().zip(VLMS).filter(|own| own.1 == preset) {
             let models = Path::new(env!("CARGO_MANIFEST_DIR")).join("../vcr-models/tests/encoders");
-            sandbox.copy_in(&models.join("smolvlm"), "smolvlm");
+            sandbox.copy_in(&models.join(name), name);
         }
         sandbox
     }

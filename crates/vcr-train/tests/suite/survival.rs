@@ -10,7 +10,7 @@ use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 use serde_json::Value;
 
-use crate::support::{SMOLVLM, Sandbox, ended_with, files};
+use crate::support::{QWEN, SMOLVLM, Sandbox, VLMS, ended_with, files};
 
 const RESTLESS: &str =
     "--data data --resume --epochs 3 --set train.batch=2 --set schedule.kind=linear";
@@ -83,11 +83,12 @@ fn assert_same_run(sandbox: &Sandbox, run: &str, other: &str) {
 #[test]
 fn a_run_that_is_killed_and_resumed_ends_with_the_same_bytes() {
     let sandbox = Sandbox::with_model(SMOLVLM);
+    sandbox.copy_in(&Sandbox::with_model(QWEN).path("qwen"), "qwen");
     std::fs::remove_dir_all(sandbox.path("data")).unwrap();
     sandbox.json(&format!("scenes --out data --train {} --val 6 --test 3", 12 * kills()));
     let dropping =
         ["tab-vcr", "villa"].map(|name| format!("scenes-{name} --set model.dropout=0.2"));
-    for options in dropping.iter().map(String::as_str).chain([SMOLVLM]) {
+    for options in dropping.iter().map(String::as_str).chain(VLMS) {
         let preset = options.split(' ').next().unwrap();
         let [whole, parts] = ["whole", "parts"].map(|run| format!("{preset}-{run}"));
         sandbox.json(&format!("train --out {whole} --preset {options} {RESTLESS}"));

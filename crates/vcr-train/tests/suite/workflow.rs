@@ -1,10 +1,10 @@
 //! From a dataset to scores and a leaderboard file.
 
-use crate::support::{ALIGNED, PLAIN_STEPS, PRESETS, SMOLVLM, Sandbox, ended_with};
+use crate::support::{ALIGNED, PLAIN_STEPS, PRESETS, Sandbox, VLMS, ended_with};
 
 #[test]
 fn train_eval_predict_and_score_agree() {
-    for preset in PRESETS.into_iter().chain([SMOLVLM]) {
+    for preset in PRESETS.into_iter().chain(VLMS) {
         let sandbox = Sandbox::with_model(preset);
         let trained = sandbox.train("run", &format!("--preset {preset} --epochs 2"));
         assert_eq!(sandbox.json("eval run"), trained);

@@ -12,9 +12,6 @@ use crate::{Error, Result};
 /// Each `model_type`.
 pub const FAMILIES: [&str; 4] = ["siglip", "siglip_vision_model", "vit", "dinov2"];
 
-/// Those of SmolVLM.
-pub const VLM_FAMILIES: [&str; 2] = ["idefics3", "smolvlm"];
-
 /// Parts of the families' names, and ours.
 const NAMES: [(&str, &str); 18] = [
     (r"^(vit|dinov2)\.", ""),
@@ -85,15 +82,6 @@ impl TowerConfig {
         let family = whole["model_type"].as_str().unwrap_or_default().to_owned();
         let json = if family == "siglip" {
             whole.get(format!("{tower}_config")).cloned().unwrap_or(json!({}))
-        } else if VLM_FAMILIES.contains(&&*family) {
-            let mut json = json!({
-                "hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32,
-                "hidden_act": "gelu_pytorch_tanh",
-            });
-            for (key, value) in whole["vision_config"].as_object().into_iter().flatten() {
-                json[key] = value.clone();
-            }
-            json
         } else {
             whole
         };

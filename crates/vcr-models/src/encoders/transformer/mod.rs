@@ -1,14 +1,11 @@
 //! Frozen pre-norm transformers: [SigLIP](https://arxiv.org/abs/2303.15343)'s two towers,
-//! [ViT](https://arxiv.org/abs/2010.11929) and [DINOv2](https://arxiv.org/abs/2304.07193), and
-//! SmolVLM's image tower.
+//! [ViT](https://arxiv.org/abs/2010.11929) and [DINOv2](https://arxiv.org/abs/2304.07193).
 
 mod config;
 mod patches;
 mod pooling;
 mod sentence_tokenizer;
 mod text;
-mod tiles;
-mod tokens;
 mod tower;
 mod vision;
 
@@ -16,7 +13,6 @@ pub(super) use config::FAMILIES;
 pub(crate) use pooling::box_coverage;
 pub use sentence_tokenizer::SentenceTokenizer;
 pub use text::{SentenceEncoder, check_sentence_folder};
-pub use tokens::ImageTokenizer;
-pub(crate) use tokens::TokenGrid;
+pub(crate) use tower::tokens_per_pass;
 pub use vision::VisionTransformer;
 pub(super) use vision::check_vision_folder;

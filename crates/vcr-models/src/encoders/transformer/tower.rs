@@ -4,7 +4,7 @@ use std::path::Path;
 
 use burn::prelude::*;
 
-use super::config::{TowerConfig, VLM_FAMILIES};
+use super::config::TowerConfig;
 use crate::Result;
 use crate::layers::{Activation, FrozenLinear, LayerNorm, select_rows, self_attention};
 use crate::weights::Weights;
@@ -51,20 +51,7 @@ impl<B: Backend> Parts<'_, B> {
             let scale = self.tensor(scale, [shape[0]])?;
             (weight, bias) = (weight * scale.clone().unsqueeze_dim(1), bias * scale);
         }
-        Ok(self.frozen(weight, bias, activation))
-    }
-
-    fn frozen(
-        &self,
-        weight: Tensor<B, 2>,
-        bias: Tensor<B, 1>,
-        activation: Activation,
-    ) -> FrozenLinear<B> {
-        // Fixed point would move a decoder's log-likelihoods by more than 1e-3.
-        if VLM_FAMILIES.contains(&&*self.config.family) {
-            return FrozenLinear::exact(weight, bias, activation);
-        }
-        FrozenLinear::new(weight, bias, activation)
+        Ok(FrozenLinear::new(weight, bias, activation))
     }
 
     /// To queries, keys and values, side by side.
@@ -78,7 +65,7 @@ impl<B: Backend> Parts<'_, B> {
                 Tensor::zeros([width], self.device)
             });
         }
-        Ok(self.frozen(Tensor::cat(weights, 0), Tensor::cat(biases, 0), Activation::None))
+        Ok(FrozenLinear::new(Tensor::cat(weights, 0), Tensor::cat(biases, 0), Activation::None))
     }
 
     pub fn mlp(&self) -> Result<Mlp<B>> {

@@ -1,11 +1,11 @@
 //! The cases of a decoder's kernels.
 
+use burn::tensor::DType;
 use burn::tensor::backend::AutodiffBackend;
-use burn::tensor::{DType, bf16};
 use burn_flex::Flex;
 use fused_ops::Target;
 
-use super::{Comparison, Input, by_kernel, compare, numbers};
+use super::{Comparison, Input, by_kernel, compare, constant, numbers};
 use crate::decoder::SelfAttention;
 use crate::kernels::{
     Adapted, Attention, Constant, LogLikelihood, Prepared, Residual, RmsNorm, Rotary, SwiGlu,
@@ -20,14 +20,11 @@ fn shared_prefixes(heads: usize, factors: DType) -> Attention {
     Attention { lengths: vec![109, 5], heads, ends: Some(ends), mask: None, factors }
 }
 
-fn constant(shape: [usize; 2], scale: f32) -> Constant {
-    Constant::new((numbers::<Flex>(shape, 7) * scale).into_data().convert::<bf16>())
-}
-
 fn adapted(inputs: usize, parts: &[usize], factors: DType) -> Adapted {
     let parts_from = starts(parts).into_iter().zip(parts);
     Adapted {
         weight: constant([parts.iter().sum(), inputs], (inputs as f32).sqrt().recip()),
+        bias: None,
         parts: parts_from.map(|(start, width)| start..start + width).collect(),
         scale: 0.7,
         factors,
@@ -60,7 +57,7 @@ fn allow_fixed_point<B: AutodiffBackend>(comparison: &mut Comparison) {
 }
 
 pub fn causal_attention<B: AutodiffBackend>(comparison: &mut Comparison, dtype: DType) {
-    for (heads, width, scale) in [(3, 12, 3.0), (2, 64, 2.0), (2, 128, 2.0)] {
+    for (heads, width, scale) in [(3, 12, 3.0), (2, 64, 2.0), (2, 128, 2.0), (2, 256, 2.0)] {
         let input = Input::state([122, 3 * width], scale);
         compare::<B, _>(comparison, dtype, &[input], |factors| shared_prefixes(heads, factors));
     }
@@ -86,6 +83,11 @@ pub fn steps<B: AutodiffBackend>(comparison: &mut Comparison, dtype: DType) {
         compare::<B, _>(comparison, dtype, &[Input::state([rows, 2 * all], 4.0)], |_| SwiGlu);
         let projected = Input::state([rows, all + 2 * all / group], 1.0);
         compare::<B, _>(comparison, dtype, &[projected], |_| rotary(rows, heads, group, width));
+        let gain = constant([heads + heads / group, width], 1.0);
+        compare::<B, _>(comparison, dtype, &[projected], |_| RmsNorm {
+            gain: gain.clone(),
+            epsilon: 0.01,
+        });
     }
 }
 
@@ -95,7 +97,9 @@ pub fn adapted_layers<B: AutodiffBackend>(comparison: &mut Comparison, dtype: DT
     {
         let [down, up] = adapter(inputs, parts);
         for may_round in [false, true] {
-            let layer = |factors| Adapted { may_round, ..adapted(inputs, parts, factors) };
+            let bias = || may_round.then(|| constant([1, parts.iter().sum()], 1.0));
+            let layer =
+                |factors| Adapted { may_round, bias: bias(), ..adapted(inputs, parts, factors) };
             compare::<B, _>(
                 comparison,
                 dtype,
@@ -115,6 +119,31 @@ pub fn adapted_layers<B: AutodiffBackend>(comparison: &mut Comparison, dtype: DT
     }
 }
 
+/// Without adapters. The third spans several runs of blocks, in both directions.
+pub fn weights_held_once<B: AutodiffBackend>(comparison: &mut Comparison, dtype: DType) {
+    allow_fixed_point::<B>(comparison);
+    let mut cases = vec![
+        (1, [7, 6], DType::BF16),
+        (13, [70, 132], DType::BF16),
+        (2, [800, 777], DType::F16),
+        (3, [9, 12], DType::F32),
+    ];
+    // More than one of the CPU's slabs.
+    if target::<B>() == Some(Target::Cpu) {
+        cases.push((2, [2100, 1000], DType::BF16));
+    }
+    for (rows, shape @ [outputs, inputs], saved) in cases {
+        let values = (numbers::<Flex>(shape, 7) / (inputs as f32).sqrt()).into_data();
+        let weight = Constant::stacked(vec![values.convert_dtype(saved)], true);
+        for may_round in [false, true] {
+            let frozen =
+                Adapted::frozen(weight.clone(), Some(constant([1, outputs], 1.0)), may_round);
+            let layer = |factors| Adapted { factors, exact_rows: vec![0], ..frozen.clone() };
+            compare::<B, _>(comparison, dtype, &[Input::state([rows, inputs], 1.0)], layer);
+        }
+    }
+}
+
 /// Gradient checkpointing must also change no bit of it.
 pub fn block<B: AutodiffBackend>(comparison: &mut Comparison, dtype: DType) {
     allow_fixed_point::<B>(comparison);
@@ -124,6 +153,7 @@ pub fn block<B: AutodiffBackend>(comparison: &mut Comparison, dtype: DType) {
         let self_attn = SelfAttention {
             input_layernorm: norm(8),
             qkv_proj: adapted(8, &[16, 8, 8], factors),
+            qk_norm: Some(RmsNorm { gain: constant([3, 8], 1.0), epsilon: 0.01 }),
             rotary: rotary(122, 2, 2, 8),
             o_proj: adapted(16, &[8], factors),
         };

@@ -1,13 +1,13 @@
 //! The cases of the layers that most backbones and encoders have.
 
 use burn::prelude::*;
+use burn::tensor::DType;
 use burn::tensor::backend::AutodiffBackend;
-use burn::tensor::{DType, FloatDType};
 
-use super::{Comparison, Cpu, Input, compare, numbers, outcome_at};
+use super::{Comparison, Cpu, Input, compare, constant, numbers, outcome_at};
 use crate::kernels::{
-    Attention, Dense, Dropout, Layer, LayerNorm, Lstm, Mask, Prepared, Product, SumRows, Tail,
-    TanhGelu,
+    Attention, Dense, Dropout, FrozenNorm, Gelu, Layer, LayerNorm, Lstm, Mask, Prepared, Product,
+    SumRows, Tail,
 };
 use crate::layers::{Convolution, max_pool};
 
@@ -57,12 +57,12 @@ pub fn norms_and_dropout<B: AutodiffBackend>(comparison: &mut Comparison, dtype:
         compare::<B, _>(comparison, dtype, &[rows, row, row], |_| LayerNorm { epsilon: 0.01 });
         compare::<B, _>(comparison, dtype, &[rows], |_| Dropout(mask()));
 
-        // It has no gradient.
-        let wide = Input::state(shape, 20.0);
-        let rows = wide.tensor::<B::InnerBackend>(0, dtype).cast(FloatDType::from(dtype));
-        let found = TanhGelu.apply(vec![rows]).into_data();
-        let expected = TanhGelu.plain(vec![wide.tensor::<Cpu>(0, dtype)]).into_data();
-        comparison.add(&[found], &[expected], ("tanh GELU", shape));
+        let (gain, shift) = (constant([1, width], 1.0), constant([1, width], 0.3));
+        let frozen = FrozenNorm { gain, shift, epsilon: 0.01 };
+        compare::<B, _>(comparison, dtype, &[rows], |_| frozen.clone());
+        for (form, scale) in [(Gelu::Tanh, 20.0), (Gelu::Tanh, 2.0), (Gelu::Exact, 2.0)] {
+            compare::<B, _>(comparison, dtype, &[Input::state(shape, scale)], |_| form);
+        }
     }
 }
 
@@ -74,12 +74,12 @@ pub fn attention_with_dropout<B: AutodiffBackend>(comparison: &mut Comparison, d
     attend::<B>(comparison, dtype, Some(mask()));
 }
 
-/// Heads of 32 and 64 are on the tensor cores, where there are any.
+/// Heads of 32, 64 and 128 are on the tensor cores, where there are any.
 fn attend<B: AutodiffBackend>(comparison: &mut Comparison, dtype: DType, mask: Option<Mask>) {
     // The last 40 rows are filler. The larger inputs make the running softmax rescale its sums.
     let lengths = [1, 75, 8, 32, 3];
     for (heads, width, scale) in
-        [(3, 12, 3.0), (2, 70, 1.0), (1, 200, 1.0), (2, 64, 2.0), (12, 768, 1.0)]
+        [(3, 12, 3.0), (2, 70, 1.0), (1, 200, 1.0), (2, 64, 2.0), (1, 128, 2.0), (12, 768, 1.0)]
     {
         let layer =
             |factors| Attention { lengths: lengths.into(), heads, ends: None, mask, factors };

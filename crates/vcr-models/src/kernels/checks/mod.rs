@@ -16,7 +16,7 @@ use burn::tensor::{DType, FloatDType};
 use burn_flex::Flex;
 use fused_ops::{Kernel, Target};
 
-use super::{Layer, Product, target};
+use super::{Constant, Layer, Product, target};
 pub use comparison::{Check, Comparison};
 #[cfg(feature = "gpu")]
 pub use products::sweep;
@@ -40,6 +40,7 @@ pub fn all<B: AutodiffBackend>(dtypes: &[DType]) -> Vec<Check> {
         ("causal attention", decoder::causal_attention::<B>),
         ("LSTMs", layers::lstms::<B>),
         ("adapted layers", decoder::adapted_layers::<B>),
+        ("weights that are held once", decoder::weights_held_once::<B>),
         ("a decoder's block", decoder::block::<B>),
     ];
     let is_gpu = target::<B>() == Some(Target::Gpu);
@@ -89,6 +90,10 @@ pub fn rounds_to_tf32<B: Backend>() -> bool {
 /// Numbers in `[-2, 2]` without a pattern, and without the process's shared generator.
 pub fn numbers<B: Backend>(shape: [usize; 2], salt: usize) -> Tensor<B, 2> {
     Input::weight(shape, 1.0).tensor(salt, DType::F32)
+}
+
+fn constant(shape: [usize; 2], scale: f32) -> Constant {
+    Constant::new((numbers::<Flex>(shape, 7) * scale).into_data().convert::<half::bf16>())
 }
 
 #[derive(Clone, Copy, Debug)]

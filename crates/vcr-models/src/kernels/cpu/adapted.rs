@@ -1,23 +1,37 @@
 //! Products with frozen weights.
 
+use std::ops::Range;
+
 use fused_ops::math::{exp, sum_pairs};
 use fused_ops::{Matrix, Outputs, in_parallel};
 
-use super::fixed_point::FixedPoint;
+use super::dense::add_row;
+use super::fixed_point::{FixedPoint, streamed_product};
 use super::product::View;
 use crate::kernels::{Adapted, Constant, LogLikelihood, unpack};
 
+/// So many values of a weight that is held once are widened at a time.
+const SLAB: usize = 1 << 21;
+
 pub fn adapted(layer: Adapted, inputs: Vec<Matrix>) -> Outputs<Matrix> {
-    let Adapted { weight, parts, scale, may_round, exact_rows, is_replayed, .. } = layer;
+    let Adapted { weight, bias, parts, scale, may_round, exact_rows, is_replayed, .. } = layer;
+    let mut output = inputs[0].clone();
+    if !is_replayed {
+        output = forward_product(&inputs[0], &weight, may_round);
+        if may_round && !exact_rows.is_empty() && FixedPoint::is_available() {
+            redo_in_f32(&exact_rows, &inputs[0], &weight, &mut output);
+        }
+        bias.iter().for_each(|bias| add_row(&mut output, bias.floats()));
+    }
+    if parts.is_empty() {
+        return Outputs::new(output, move |gradient, _| {
+            vec![Some(backward_product(&gradient, &weight, may_round))]
+        });
+    }
     let [rows, down, up] = unpack(inputs);
     let rank = up.rows();
     let low = scaled(View::of(&rows).times(View::of(&down).transposed()), scale);
-    let mut output = rows.clone();
     if !is_replayed {
-        output = forward_product(&rows, &weight, may_round);
-        if may_round && !exact_rows.is_empty() && FixedPoint::is_available() {
-            redo_in_f32(&exact_rows, &rows, &weight, &mut output);
-        }
         for (part, outputs) in parts.iter().enumerate() {
             let up = View::of(&up).columns(outputs.start, outputs.len());
             View::of(&low).columns(part * rank, rank).add_product_at(
@@ -40,7 +54,7 @@ pub fn adapted(layer: Adapted, inputs: Vec<Matrix>) -> Outputs<Matrix> {
         }
         let of_low = scaled(of_low, scale);
         let of_rows = needed[0].then(|| {
-            let mut of_rows = backward_product(&gradient, &weight);
+            let mut of_rows = backward_product(&gradient, &weight, may_round);
             View::of(&of_low).add_product(View::of(&down), of_rows.values_mut());
             of_rows
         });
@@ -76,7 +90,7 @@ pub fn log_likelihood(head: LogLikelihood, inputs: Vec<Matrix>) -> Outputs<Matri
     if !is_training {
         return Outputs::constant(vec![output]);
     }
-    let mut slopes = backward_product(&logits, &weight);
+    let mut slopes = backward_product(&logits, &weight, true);
     Outputs::new(output, move |gradient, _| {
         let width = slopes.columns();
         for (row, factor) in slopes.values_mut().chunks_mut(width).zip(gradient.values()) {
@@ -90,7 +104,19 @@ pub fn log_likelihood(head: LogLikelihood, inputs: Vec<Matrix>) -> Outputs<Matri
 fn forward_product(rows: &Matrix, weight: &Constant, may_round: bool) -> Matrix {
     let [outputs, inputs] = weight.dims();
     if !may_round || !FixedPoint::is_available() {
-        return View::of(rows).times(View::new(weight.floats(), inputs).transposed());
+        if !weight.0.is_held_once {
+            return View::of(rows).times(View::new(weight.floats(), inputs).transposed());
+        }
+        let mut product = Matrix::zeros(rows.rows(), outputs);
+        for slab in runs(outputs, SLAB.div_ceil(inputs)) {
+            let (first, values) = (slab.start, weight.float_rows(slab));
+            let slab = View::new(&values, inputs).transposed();
+            View::of(rows).add_product_at(slab, &mut product, first);
+        }
+        return product;
+    }
+    if weight.0.is_held_once {
+        return streamed_product(rows, weight, true);
     }
     let layer = weight.0.fixed_point[0]
         .get_or_init(|| FixedPoint::new(&weight.to_floats(), vec![0.0; outputs]));
@@ -98,10 +124,18 @@ fn forward_product(rows: &Matrix, weight: &Constant, may_round: bool) -> Matrix 
 }
 
 /// `gradient · weight`
-fn backward_product(gradient: &Matrix, weight: &Constant) -> Matrix {
+fn backward_product(gradient: &Matrix, weight: &Constant, may_round: bool) -> Matrix {
     let [outputs, inputs] = weight.dims();
-    if !FixedPoint::is_available() {
-        return View::of(gradient).times(View::new(weight.floats(), inputs));
+    if !may_round || !FixedPoint::is_available() {
+        let mut product = Matrix::zeros(gradient.rows(), inputs);
+        for slab in runs(outputs, SLAB.div_ceil(inputs)) {
+            let own = View::of(gradient).columns(slab.start, slab.len());
+            own.add_product(View::new(&weight.float_rows(slab), inputs), product.values_mut());
+        }
+        return product;
+    }
+    if weight.0.is_held_once {
+        return streamed_product(gradient, weight, false);
     }
     let layer = weight.0.fixed_point[1].get_or_init(|| {
         FixedPoint::new(&transposed(&weight.to_floats(), inputs), vec![0.0; inputs])
@@ -114,11 +148,11 @@ fn redo_in_f32(chosen: &[usize], rows: &Matrix, weight: &Constant, product: &mut
     const OUTPUTS_PER_TASK: usize = 64;
     let [outputs, inputs] = weight.dims();
     let sums = in_parallel(
-        weight.floats().chunks(OUTPUTS_PER_TASK * inputs).collect(),
+        runs(outputs, OUTPUTS_PER_TASK).collect(),
         #[inline(always)]
-        |weights| {
+        |own| {
             let mut sums = Vec::with_capacity(OUTPUTS_PER_TASK * chosen.len());
-            for weights in weights.chunks(inputs) {
+            for weights in weight.float_rows(own).chunks(inputs) {
                 for &row in chosen {
                     sums.push(sum_pairs(weights, rows.row(row), |w, x| w * x));
                 }
@@ -130,6 +164,10 @@ fn redo_in_f32(chosen: &[usize], rows: &Matrix, weight: &Constant, product: &mut
     for (at, sum) in sums.into_iter().flatten().enumerate() {
         product[chosen[at % chosen.len()] * outputs + at / chosen.len()] = sum;
     }
+}
+
+fn runs(count: usize, length: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..count).step_by(length).map(move |first| first..count.min(first + length))
 }
 
 fn transposed(values: &[f32], columns: usize) -> Vec<f32> {

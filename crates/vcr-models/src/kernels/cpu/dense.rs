@@ -7,7 +7,7 @@ use super::norm::layer_norm;
 use super::product::View;
 use super::rows::total;
 use crate::kernels::dense::DenseInputs;
-use crate::kernels::{Dense, Dropout, LayerNorm, Mask, Tail, TanhGelu, unpack};
+use crate::kernels::{Dense, Dropout, Gelu, LayerNorm, Mask, Tail, unpack};
 
 pub fn dense(dense: Dense, inputs: Vec<Matrix>) -> Outputs<Matrix> {
     let DenseInputs { rows, weights, biases, tail } = dense.split(inputs);
@@ -22,19 +22,11 @@ pub fn dense(dense: Dense, inputs: Vec<Matrix>) -> Outputs<Matrix> {
         output
     };
     if dense.has_bias {
-        let bias: Vec<_> = biases.iter().flat_map(Matrix::values).copied().collect();
-        output.map_chunks(
-            #[inline(always)]
-            |_, chunk| {
-                for row in chunk.chunks_mut(bias.len()) {
-                    row.iter_mut().zip(&bias).for_each(|(sum, bias)| *sum += bias);
-                }
-            },
-        );
+        add_row(&mut output, &Vec::from_iter(biases.iter().flat_map(Matrix::values).copied()));
     }
     let (output, through_tail) = match dense.tail {
         Tail::None => (output, Box::new(|gradient, _: &_| vec![Some(gradient)]) as Backward<_>),
-        Tail::Gelu => gelu(output),
+        Tail::Gelu => activate(Gelu::Exact, output),
         Tail::Norm { mask, epsilon } => add_and_norm(output, unpack(tail), mask, epsilon),
     };
 
@@ -60,13 +52,36 @@ pub fn dense(dense: Dense, inputs: Vec<Matrix>) -> Outputs<Matrix> {
     })
 }
 
-fn gelu(input: Matrix) -> (Matrix, Backward<Matrix>) {
+pub fn add_row(sums: &mut Matrix, bias: &[f32]) {
+    sums.map_chunks(
+        #[inline(always)]
+        |_, chunk| {
+            for row in chunk.chunks_mut(bias.len()) {
+                row.iter_mut().zip(bias).for_each(|(sum, bias)| *sum += bias);
+            }
+        },
+    );
+}
+
+pub fn gelu(form: Gelu, mut inputs: Vec<Matrix>) -> Outputs<Matrix> {
+    let (output, backward) = activate(form, inputs.remove(0));
+    Outputs { tensors: vec![output], backward: Some(backward) }
+}
+
+fn activate(form: Gelu, input: Matrix) -> (Matrix, Backward<Matrix>) {
     let mut output = Matrix::zeros(input.rows(), input.columns());
     output.map_chunks(
         #[inline(always)]
         |offset, chunk| {
-            for (output, &x) in chunk.iter_mut().zip(&input.values()[offset..]) {
-                *output = x * normal(x).0;
+            let pairs = chunk.iter_mut().zip(&input.values()[offset..]);
+            if form == Gelu::Tanh {
+                for (output, &x) in pairs {
+                    *output = x * Gelu::by_tanh(x).0;
+                }
+            } else {
+                for (output, &x) in pairs {
+                    *output = x * normal(x).0;
+                }
             }
         },
     );
@@ -75,7 +90,8 @@ fn gelu(input: Matrix) -> (Matrix, Backward<Matrix>) {
             #[inline(always)]
             |offset, chunk| {
                 for (gradient, &x) in chunk.iter_mut().zip(&input.values()[offset..]) {
-                    let (below, density) = normal(x);
+                    let (below, density) =
+                        if form == Gelu::Tanh { Gelu::by_tanh(x) } else { normal(x) };
                     *gradient *= x.mul_add(density, below);
                 }
             },
@@ -83,18 +99,6 @@ fn gelu(input: Matrix) -> (Matrix, Backward<Matrix>) {
         vec![Some(gradient)]
     };
     (output, Box::new(backward))
-}
-
-pub fn tanh_gelu(_: TanhGelu, mut inputs: Vec<Matrix>) -> Outputs<Matrix> {
-    inputs[0].map_chunks(
-        #[inline(always)]
-        |_, chunk| {
-            for x in chunk {
-                *x = TanhGelu::of(*x);
-            }
-        },
-    );
-    Outputs::constant(inputs)
 }
 
 fn add_and_norm(

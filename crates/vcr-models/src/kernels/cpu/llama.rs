@@ -2,6 +2,7 @@
 
 use fused_ops::math::{sigmoid, sum_pairs};
 use fused_ops::{Matrix, Outputs};
+use itertools::izip;
 
 use crate::kernels::{RmsNorm, Rotary, SwiGlu, unpack};
 
@@ -40,15 +41,20 @@ fn inverse_rms(row: &[f32], epsilon: f32) -> f32 {
 
 pub fn rms_norm(RmsNorm { gain, epsilon }: RmsNorm, inputs: Vec<Matrix>) -> Outputs<Matrix> {
     let [input] = unpack(inputs);
-    let (width, gains) = (input.columns(), gain.floats());
+    let (width, gains) = (gain.dims()[1], gain.floats());
     let output = map_rows(
         &input,
-        width,
+        input.columns(),
         #[inline(always)]
         |_, x, output| {
-            let scale = inverse_rms(x, epsilon);
-            for ((output, x), gain) in output.iter_mut().zip(x).zip(gains) {
-                *output = x * scale * gain;
+            output[gains.len()..].copy_from_slice(&x[gains.len()..]);
+            for (output, x, gains) in
+                izip!(output.chunks_mut(width), x.chunks(width), gains.chunks(width))
+            {
+                let scale = inverse_rms(x, epsilon);
+                for ((output, x), gain) in output.iter_mut().zip(x).zip(gains) {
+                    *output = x * scale * gain;
+                }
             }
         },
     );
@@ -56,19 +62,20 @@ pub fn rms_norm(RmsNorm { gain, epsilon }: RmsNorm, inputs: Vec<Matrix>) -> Outp
         let gains = gain.floats();
         vec![Some(map_rows(
             &input,
-            width,
+            input.columns(),
             #[inline(always)]
             |row, x, found| {
-                for ((found, upstream), gain) in found.iter_mut().zip(gradient.row(row)).zip(gains)
+                found.copy_from_slice(gradient.row(row));
+                for (found, x, gains) in
+                    izip!(found.chunks_mut(width), x.chunks(width), gains.chunks(width))
                 {
-                    *found = upstream * gain;
+                    found.iter_mut().zip(gains).for_each(|(found, gain)| *found *= gain);
+                    let scale = inverse_rms(x, epsilon);
+                    let slope = sum_pairs(found, x, |g, x| g * x) * scale * scale / width as f32;
+                    for (found, x) in found.iter_mut().zip(x) {
+                        *found = (*found - x * slope) * scale;
+                    }
                 }
-                let scale = inverse_rms(x, epsilon);
-                let slope = sum_pairs(found, x, |g, x| g * x) * scale * scale / width as f32;
-                found
-                    .iter_mut()
-                    .zip(x)
-                    .for_each(|(found, x)| *found = (*found - x * slope) * scale);
             },
         ))]
     })

@@ -4,7 +4,15 @@ use fused_ops::math::sum_pairs;
 use fused_ops::{Matrix, Outputs};
 
 use super::rows::total;
-use crate::kernels::{LayerNorm, unpack};
+use crate::kernels::{FrozenNorm, LayerNorm, unpack};
+
+pub fn frozen_norm(norm: FrozenNorm, mut inputs: Vec<Matrix>) -> Outputs<Matrix> {
+    inputs
+        .extend([norm.gain, norm.shift].map(|row| Matrix::new(row.floats().into(), row.dims()[1])));
+    let Outputs { mut tensors, backward } = layer_norm(LayerNorm { epsilon: norm.epsilon }, inputs);
+    let backward = backward.expect("layer norm has a gradient");
+    Outputs::new(tensors.remove(0), move |gradient, _| vec![backward(gradient, &[]).remove(0)])
+}
 
 pub fn layer_norm(norm: LayerNorm, inputs: Vec<Matrix>) -> Outputs<Matrix> {
     let ([input, gain, shift], epsilon) = (unpack(inputs), norm.epsilon as f32);

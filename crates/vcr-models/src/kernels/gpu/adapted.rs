@@ -12,7 +12,7 @@ use fused_ops::Outputs;
 use fused_ops::gpu::{array, empty, grid};
 
 use super::constant::resident;
-use super::dense::{for_each_vector, side_by_side};
+use super::dense::{add_bias, for_each_vector, side_by_side};
 use super::product::{product, transposed, weight_gradient};
 use super::{dims, most_lanes, splat, sum_lanes, upload, vector_size, widen};
 use crate::kernels::{Adapted, LogLikelihood, unpack};
@@ -22,24 +22,35 @@ pub fn adapted<R: CubeRuntime>(
     layer: Adapted,
     inputs: Vec<CubeTensor<R>>,
 ) -> Outputs<CubeTensor<R>> {
-    let Adapted { weight, parts, scale, is_replayed, prepared, .. } = layer;
+    let Adapted { weight, bias, parts, scale, is_replayed, prepared, .. } = layer;
+    let (mut output, dtype) = (inputs[0].clone(), inputs[0].dtype);
+    if !is_replayed {
+        let bias = bias.map(|bias| resident(&bias, &output, DType::F32));
+        let weight = transposed(&resident(&weight, &output, dtype));
+        output = add_bias(product(&output, &weight, dtype), bias.as_ref());
+    }
+    // It asks for the weight again, since that may be a copy which must not be kept.
+    let through_weight = move |gradient: &CubeTensor<R>| {
+        product(gradient, &resident(&weight, gradient, dtype), dtype)
+    };
+    if parts.is_empty() {
+        return Outputs::new(output, move |gradient, _| vec![Some(through_weight(&gradient))]);
+    }
     let [rows, down, up] = unpack(inputs);
-    let (dtype, weight) = (rows.dtype, resident(&weight, &rows, rows.dtype));
     // With the parts' `B` along the diagonal of one matrix, one product serves them all.
     let (down, up) = prepared.get_or_make(|| {
         (side_by_side(vec![down], dtype), rearranged(&up, &parts, scale, dtype, true))
     });
     let low = product(&rows, &transposed(&down), dtype);
-    let mut output = rows.clone();
     if !is_replayed {
-        output = add_low_rank(product(&rows, &transposed(&weight), dtype), &low, &up);
+        output = add_low_rank(output, &low, &up);
     }
 
     Outputs::new(output, move |gradient, needed| {
         let of_low = product(&gradient, &transposed(&up), dtype);
         let of_up = weight_gradient(&low, &gradient);
         vec![
-            needed[0].then(|| add_low_rank(product(&gradient, &weight, dtype), &of_low, &down)),
+            needed[0].then(|| add_low_rank(through_weight(&gradient), &of_low, &down)),
             Some(weight_gradient(&of_low, &rows)),
             Some(rearranged(&of_up, &parts, scale, DType::F32, false)),
         ]

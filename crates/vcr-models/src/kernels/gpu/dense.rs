@@ -16,7 +16,7 @@ use super::norm::{Normed, Summands};
 use super::product::{product, transposed, weight_gradient};
 use super::{dims, splat, vector_size, vector_size_of, widen};
 use crate::kernels::dense::DenseInputs;
-use crate::kernels::{Dense, Dropout, Mask, Tail, TanhGelu, unpack};
+use crate::kernels::{Dense, Dropout, Gelu, Mask, Tail, unpack};
 
 const ONE_OVER_ROOT_TAU: f32 = 0.398_942_3;
 
@@ -38,7 +38,7 @@ pub fn dense<R: CubeRuntime>(dense: Dense, inputs: Vec<CubeTensor<R>>) -> Output
     let sums = product(&rows, &weight, dtype);
     let (output, saved) = match dense.tail {
         Tail::None => (add_bias(sums, bias.as_ref()), Saved::Nothing),
-        Tail::Gelu => (gelu(&sums, bias.as_ref()), Saved::Gelu(Box::new((sums, bias)))),
+        Tail::Gelu => (biased_gelu(&sums, bias.as_ref()), Saved::Gelu(Box::new((sums, bias)))),
         Tail::Norm { mask, epsilon } => {
             let [residual, gain, shift] = unpack(tail);
             let summands = Summands { bias, mask, residual };
@@ -105,7 +105,10 @@ pub fn side_by_side<R: CubeRuntime>(mut parts: Vec<CubeTensor<R>>, dtype: DType)
     joined
 }
 
-fn add_bias<R: CubeRuntime>(sums: CubeTensor<R>, bias: Option<&CubeTensor<R>>) -> CubeTensor<R> {
+pub fn add_bias<R: CubeRuntime>(
+    sums: CubeTensor<R>,
+    bias: Option<&CubeTensor<R>>,
+) -> CubeTensor<R> {
     if let Some(bias) = bias {
         let (count, cube, size) = for_each_vector(&sums);
         add_row::launch(
@@ -121,7 +124,10 @@ fn add_bias<R: CubeRuntime>(sums: CubeTensor<R>, bias: Option<&CubeTensor<R>>) -
     sums
 }
 
-fn gelu<R: CubeRuntime>(sums: &CubeTensor<R>, bias: Option<&CubeTensor<R>>) -> CubeTensor<R> {
+fn biased_gelu<R: CubeRuntime>(
+    sums: &CubeTensor<R>,
+    bias: Option<&CubeTensor<R>>,
+) -> CubeTensor<R> {
     let (count, cube, size) = for_each_vector(sums);
     let output = empty(sums, dims(sums), sums.dtype);
     let (row, dtype) = (array(bias.unwrap_or(sums)), sums.dtype.into());
@@ -180,24 +186,28 @@ fn masked<R: CubeRuntime>(input: &CubeTensor<R>, mask: Mask) -> CubeTensor<R> {
     output
 }
 
-pub fn tanh_gelu<R: CubeRuntime>(
-    _: TanhGelu,
-    inputs: Vec<CubeTensor<R>>,
-) -> Outputs<CubeTensor<R>> {
-    let (input, (count, cube, size)) = (&inputs[0], for_each_vector(&inputs[0]));
-    let output = empty(input, dims(input), input.dtype);
-    gelu_by_tanh::launch(
-        &input.client,
-        count,
-        cube,
-        size,
-        array(input),
-        array(&output),
-        TanhGelu::LINEAR,
-        TanhGelu::CUBIC,
-        input.dtype.into(),
-    );
-    Outputs::constant(vec![output])
+pub fn gelu<R: CubeRuntime>(form: Gelu, inputs: Vec<CubeTensor<R>>) -> Outputs<CubeTensor<R>> {
+    let [input] = unpack(inputs);
+    let launch = move |gradient: Option<&CubeTensor<R>>| {
+        let (count, cube, size) = for_each_vector(&input);
+        let output = empty(&input, dims(&input), input.dtype);
+        activate::launch(
+            &input.client,
+            count,
+            cube,
+            size,
+            array(&input),
+            array(gradient.unwrap_or(&input)),
+            array(&output),
+            Gelu::LINEAR,
+            Gelu::CUBIC,
+            form == Gelu::Tanh,
+            gradient.is_some(),
+            input.dtype.into(),
+        );
+        output
+    };
+    Outputs::new(launch(None), move |gradient, _| vec![Some(launch(Some(&gradient)))])
 }
 
 /// A grid with a unit for each vector of `matrix`, and their size.
@@ -236,19 +246,35 @@ fn add_row<F: Float, N: Size>(
 }
 
 #[cube(launch)]
-fn gelu_by_tanh<F: Float, N: Size>(
+fn activate<F: Float, N: Size>(
     input: &Array<Vector<F, N>>,
+    gradient: &Array<Vector<F, N>>,
     output: &mut Array<Vector<F, N>>,
     linear: f32,
     cubic: f32,
+    #[comptime] by_tanh: bool,
+    #[comptime] backwards: bool,
     #[define(F)] _dtype: StorageType,
 ) {
     if ABSOLUTE_POS < input.len() {
-        let x = widen::<F, N>(input[ABSOLUTE_POS]);
-        let exponent = x * (splat::<N>(-linear) - x * x * splat::<N>(cubic));
-        // A shader need not handle infinity.
-        let power = Vector::exp(min(exponent, splat::<N>(80.0f32)));
-        output[ABSOLUTE_POS] = Vector::cast_from(x / (power + splat::<N>(1.0f32)));
+        let (x, one) = (widen::<F, N>(input[ABSOLUTE_POS]), splat::<N>(1.0f32));
+        let below = if by_tanh {
+            let exponent = x * (splat::<N>(-linear) - x * x * splat::<N>(cubic));
+            // A shader need not handle infinity.
+            one / (one + Vector::exp(min(exponent, splat::<N>(80.0f32))))
+        } else {
+            normal::<N>(x)
+        };
+        let mut found = x * below;
+        if backwards {
+            let density = if by_tanh {
+                below * (one - below) * (splat::<N>(linear) + x * x * splat::<N>(3.0 * cubic))
+            } else {
+                Vector::exp(x * x * splat::<N>(-0.5f32)) * splat::<N>(ONE_OVER_ROOT_TAU)
+            };
+            found = widen::<F, N>(gradient[ABSOLUTE_POS]) * (below + x * density);
+        }
+        output[ABSOLUTE_POS] = Vector::cast_from(found);
     }
 }
 

@@ -40,16 +40,20 @@ pub fn rms_norm<R: CubeRuntime>(
     let gain = resident(&norm.gain, &rows, DType::F32);
     let launch = move |gradient: Option<&CubeTensor<R>>| {
         let (lanes, output) = (most_lanes(&rows), empty(&rows, dims(&rows), rows.dtype));
-        let (count, cube) = grid(&rows, dims(&rows)[0] * lanes);
+        let ([height, columns], width) = (dims(&rows), dims(&gain)[1]);
+        let size = if width.is_multiple_of(8) { vector_size_of(&rows) } else { vector_size(width) };
+        let (count, cube) = grid(&rows, height * columns / width * lanes);
         scale_rows::launch(
             &rows.client,
             count,
             cube,
-            vector_size_of(&rows),
+            size,
             array(&rows),
             array(&gain),
             array(gradient.unwrap_or(&rows)),
             array(&output),
+            width / size,
+            columns / width,
             norm.epsilon,
             gradient.is_some(),
             lanes,
@@ -60,23 +64,27 @@ pub fn rms_norm<R: CubeRuntime>(
     Outputs::new(launch(None), move |gradient, _| vec![Some(launch(Some(&gradient)))])
 }
 
-/// A group of lanes takes each row.
+/// A group of lanes takes each of a row's `heads`, which has so many vectors.
 #[cube(launch)]
 fn scale_rows<F: Float, N: Size>(
     rows: &Array<Vector<F, N>>,
     gain: &Array<Vector<f32, N>>,
     gradient: &Array<Vector<F, N>>,
     output: &mut Array<Vector<F, N>>,
+    head_vectors: usize,
+    heads: usize,
     epsilon: f32,
     #[comptime] backwards: bool,
     #[comptime] lanes: usize,
     #[define(F)] _dtype: StorageType,
 ) {
-    let first = ABSOLUTE_POS / lanes * gain.len();
+    let first = ABSOLUTE_POS / lanes * head_vectors;
+    let is_normed = ABSOLUTE_POS / lanes % heads * head_vectors < gain.len();
+    let own_gain = select(is_normed, ABSOLUTE_POS / lanes % heads * head_vectors, 0usize);
     let lane = ABSOLUTE_POS % lanes;
     // Units past the last row stay, for their plane's sake, and get no columns.
-    let vectors = select(first < rows.len(), gain.len(), 0usize);
-    let width = f32::cast_from(gain.len() * N::value());
+    let vectors = select(first < rows.len(), head_vectors, 0usize);
+    let width = f32::cast_from(head_vectors * N::value());
 
     let mut squares = splat::<N>(0.0f32);
     let mut products = splat::<N>(0.0f32);
@@ -84,7 +92,7 @@ fn scale_rows<F: Float, N: Size>(
         let x = widen::<F, N>(rows[first + column]);
         squares += x * x;
         if backwards {
-            products += x * widen::<F, N>(gradient[first + column]) * gain[column];
+            products += x * widen::<F, N>(gradient[first + column]) * gain[own_gain + column];
         }
     }
     let scale = 1.0 / f32::sqrt(sum_lanes::<N>(squares, lanes) / width + epsilon);
@@ -92,11 +100,18 @@ fn scale_rows<F: Float, N: Size>(
 
     for column in range_stepped(lane, vectors, lanes) {
         let x = widen::<F, N>(rows[first + column]);
-        let mut found = x * gain[column];
+        let mut found = x;
         if backwards {
-            found = widen::<F, N>(gradient[first + column]) * gain[column] - x * slope;
+            found = widen::<F, N>(gradient[first + column]);
         }
-        output[first + column] = Vector::cast_from(found * splat::<N>(scale));
+        if is_normed {
+            found *= gain[own_gain + column];
+            if backwards {
+                found -= x * slope;
+            }
+            found *= splat::<N>(scale);
+        }
+        output[first + column] = Vector::cast_from(found);
     }
 }
 

@@ -8,9 +8,10 @@ use fused_ops::Outputs;
 use fused_ops::gpu::{array, empty, grid};
 
 use super::columns::{column_sums, first_row, parts_grid, row_step, split_columns, sum_down};
+use super::constant::resident;
 use super::mask::{self, Keys};
 use super::{dims, most_lanes, splat, sum_lanes, vector_size_of, widen};
-use crate::kernels::{LayerNorm, Mask, unpack};
+use crate::kernels::{FrozenNorm, LayerNorm, Mask, unpack};
 
 pub fn layer_norm<R: CubeRuntime>(
     norm: LayerNorm,
@@ -19,6 +20,16 @@ pub fn layer_norm<R: CubeRuntime>(
     let [rows, gain, shift] = unpack(inputs);
     let (output, normed) = Normed::new(rows, None, gain, &shift, norm.epsilon);
     Outputs::new(output, move |gradient, _| normed.backward(&gradient).2.map(Some).into())
+}
+
+pub fn frozen_norm<R: CubeRuntime>(
+    norm: FrozenNorm,
+    inputs: Vec<CubeTensor<R>>,
+) -> Outputs<CubeTensor<R>> {
+    let [rows] = unpack(inputs);
+    let [gain, shift] = [norm.gain, norm.shift].map(|row| resident(&row, &rows, DType::F32));
+    let (output, normed) = Normed::new(rows, None, gain, &shift, norm.epsilon);
+    Outputs::new(output, move |gradient, _| vec![Some(normed.of_rows(&gradient).0)])
 }
 
 /// Turns rows into `dropout(rows + bias) + residual`, in place.
@@ -78,28 +89,24 @@ impl<R: CubeRuntime> Normed<R> {
         (output, Self { rows, gain, statistics, mask })
     }
 
-    /// The gradients of the rows before any summand and of the bias, and then those of their sum,
-    /// the gain and the shift.
-    pub fn backward(
-        self,
-        gradient: &CubeTensor<R>,
-    ) -> (CubeTensor<R>, CubeTensor<R>, [CubeTensor<R>; 3]) {
-        let Self { rows, gain, statistics, mask } = self;
+    /// The gradients of the rows before any summand, and of their sum.
+    fn of_rows(&self, gradient: &CubeTensor<R>) -> (CubeTensor<R>, CubeTensor<R>) {
+        let &Self { ref rows, ref gain, ref statistics, mask } = self;
         assert_eq!(rows.dtype, gradient.dtype);
-        let ([height, width], lanes) = (dims(&rows), most_lanes(&rows));
-        let (size, dtype) = (vector_size_of(&rows), rows.dtype);
-        let of_sum = empty(&rows, [height, width], dtype);
+        let ([height, width], lanes) = (dims(rows), most_lanes(rows));
+        let (size, dtype) = (vector_size_of(rows), rows.dtype);
+        let of_sum = empty(rows, [height, width], dtype);
         let of_rows =
-            if mask.is_some() { empty(&rows, [height, width], dtype) } else { of_sum.clone() };
-        let (count, cube) = grid(&rows, height * lanes);
+            if mask.is_some() { empty(rows, [height, width], dtype) } else { of_sum.clone() };
+        let (count, cube) = grid(rows, height * lanes);
         norm_rows_backward::launch(
             &rows.client,
             count,
             cube,
             size,
-            array(&rows),
-            array(&gain),
-            array(&statistics),
+            array(rows),
+            array(gain),
+            array(statistics),
             array(gradient),
             array(&of_sum),
             array(&of_rows),
@@ -108,7 +115,17 @@ impl<R: CubeRuntime> Normed<R> {
             lanes,
             dtype.into(),
         );
+        (of_rows, of_sum)
+    }
 
+    /// The gradients of the rows before any summand and of the bias, and then those of their sum,
+    /// the gain and the shift.
+    pub fn backward(
+        self,
+        gradient: &CubeTensor<R>,
+    ) -> (CubeTensor<R>, CubeTensor<R>, [CubeTensor<R>; 3]) {
+        let ((of_rows, of_sum), Self { rows, statistics, .. }) = (self.of_rows(gradient), self);
+        let ([height, width], size, dtype) = (dims(&rows), vector_size_of(&rows), rows.dtype);
         let (count, cube, parts) = parts_grid(height, width / size);
         let sums = empty(&rows, [parts, 3 * width], DType::F32);
         norm_columns_backward::launch(

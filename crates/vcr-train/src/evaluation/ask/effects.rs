@@ -4,6 +4,7 @@ use anyhow::Result;
 use burn::prelude::*;
 use serde::Serialize;
 use vcr_data::Task;
+use vcr_data::batch::TaskInput;
 use vcr_models::Backbone;
 
 use crate::Verdict;
@@ -34,10 +35,14 @@ impl<B: Backend, M: Backbone<B>> Inference<'_, B, M> {
         let (is_written, pick) = (verdict.is_of_written_text(), verdict.pick());
         // The whole image comes first in a list of objects. Hiding none gives the value to start from.
         let hidden = Vec::from_iter([None].into_iter().chain((1..=objects).map(Some)));
-        let mut values = Vec::new();
+        let (mut values, one) = (Vec::new(), self.input(&[0], task)?);
         for hidden in hidden.chunks(COPIES) {
             let copies = vec![0; hidden.len()];
-            let input = self.input(&copies, task, None)?.without_objects(hidden);
+            let input = self
+                .loader
+                .examples
+                .task_input_like(&vec![(0, task); hidden.len()], &repeated(&one, hidden.len()))?;
+            let input = input.without_objects(hidden);
             if is_written {
                 let scores = self.networks.for_task(task).forward(&input).scores;
                 values.extend(scores.try_into_data()?.iter::<f64>());
@@ -51,4 +56,16 @@ impl<B: Backend, M: Backbone<B>> Inference<'_, B, M> {
         };
         Ok(values[1..].iter().map(fall).collect())
     }
+}
+
+/// The objects and the images of one question, so many times, without encoding them again.
+fn repeated<B: Backend>(one: &TaskInput<B>, times: usize) -> TaskInput<B> {
+    let mut all = TaskInput::new(one.objects.repeated(times), Vec::new(), one.padding);
+    for (name, rows) in &one.image_inputs {
+        all.image_inputs.insert(name.clone(), rows.clone().repeat_dim(0, times));
+    }
+    for (name, grids) in &one.image_grids {
+        all.image_grids.insert(name.clone(), grids.repeat(times));
+    }
+    all
 }

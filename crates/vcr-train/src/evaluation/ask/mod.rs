@@ -89,8 +89,7 @@ impl<B: Backend, M: Backbone<B>> Trained<B, M> {
         };
         let judge = |loader: &DataLoader, task| {
             let inference = self.on(loader);
-            let verdict =
-                inference.judge(&inference.input(&[0], task, None)?, &[0], task)?.remove(0);
+            let verdict = inference.judge(&inference.input(&[0], task)?, &[0], task)?.remove(0);
             if let Some(choices) = verdict.tied(loader.examples.split().records()[0].choices(task))
             {
                 warning!("{}", tie(choices));

@@ -5,7 +5,7 @@ pub mod checks;
 mod gpu;
 mod kernels;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use anyhow::{Context, Result};
 use burn::module::{ModuleMapper, Param, ParamId};
@@ -37,12 +37,23 @@ pub struct GradientSize {
 pub struct Optimizer<B: AutodiffBackend> {
     settings: OptimizerSettings,
     names: HashMap<ParamId, String>,
+    /// Those that have the tower's learning rate.
+    in_tower: HashSet<ParamId>,
     moments: BTreeMap<String, Moments<B::InnerBackend>>,
 }
 
 impl<B: AutodiffBackend> Optimizer<B> {
     pub fn new(settings: &OptimizerSettings, names: HashMap<ParamId, String>) -> Self {
-        Self { settings: settings.clone(), names, moments: BTreeMap::new() }
+        Self {
+            settings: settings.clone(),
+            names,
+            in_tower: HashSet::new(),
+            moments: BTreeMap::new(),
+        }
+    }
+
+    pub fn with_tower(self, in_tower: HashSet<ParamId>) -> Self {
+        Self { in_tower, ..self }
     }
 
     /// Takes all the memory that a step with these gradients needs, and returns their norm, `[1, 1]`.
@@ -122,12 +133,16 @@ struct Step<'a, B: AutodiffBackend> {
 impl<B: AutodiffBackend> ModuleMapper<B> for Step<'_, B> {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<B, D>>) -> Param<Tensor<B, D>> {
         let Some(gradient) = self.gradients.remove(&param.id) else { return param };
-        let ((id, values, mapper), Optimizer { settings, names, moments }) =
+        let ((id, values, mapper), Optimizer { settings, names, in_tower, moments }) =
             (param.consume(), &mut *self.optimizer);
         let Moments { updates, rows: [first, second] } =
             moments.remove(&names[&id]).expect("`prepare` has seen this gradient");
+        let mut rate = self.rate;
+        if in_tower.contains(&id) {
+            rate *= settings.tower_learning_rate / settings.learning_rate;
+        }
         let (shape, update) =
-            (values.shape(), Update::new(settings, self.rate, self.size, updates + 1, D > 1));
+            (values.shape(), Update::new(settings, rate, self.size, updates + 1, D > 1));
         let [values, first, second] =
             update.apply([flatten(values.inner()), first, second], gradient);
         moments.insert(names[&id].clone(), Moments { updates: updates + 1, rows: [first, second] });

@@ -255,7 +255,7 @@ pub fn attend_backward_queries<F: Float, N: Size>(
     }
 }
 
-/// The gradients of the keys and the values.
+/// The gradients of the keys, of the values, or of both. The compiler drops the rows that go unused.
 #[cube(launch)]
 pub fn attend_backward_keys<F: Float, N: Size>(
     jobs: &Array<u32>,
@@ -266,6 +266,8 @@ pub fn attend_backward_keys<F: Float, N: Size>(
     of_input: &mut Array<Vector<F, N>>,
     mask: &Keys,
     scale: f32,
+    #[comptime] for_keys: bool,
+    #[comptime] for_values: bool,
     #[comptime] sizes: Sizes,
     #[define(F)] _dtype: StorageType,
 ) {
@@ -291,7 +293,11 @@ pub fn attend_backward_keys<F: Float, N: Size>(
         }
         for row in range_stepped(0usize, rows, comptime![sizes.step()]) {
             let mut weights = dots::<N>(&keys, &queries, row, sizes);
-            let mut found = dots::<N>(&values, &upstreams, row, sizes);
+            let mut found = if for_keys {
+                dots::<N>(&values, &upstreams, row, sizes)
+            } else {
+                Array::<f32>::new(comptime![each * each])
+            };
             #[unroll]
             for index in 0..comptime![each * each] {
                 let query = first + row + first_scored(sizes) + index % each;
@@ -299,11 +305,17 @@ pub fn attend_backward_keys<F: Float, N: Size>(
                 let is_seen = sees(jobs, &at, query, at.rows[index / each], sizes);
                 let weight = select(is_seen, f32::exp(weights[index] - totals[known]), 0.0f32);
                 let factor = kept(&at, query, at.rows[index / each], sizes);
-                found[index] = weight * (found[index] * factor - means[known]);
+                if for_keys {
+                    found[index] = weight * (found[index] * factor - means[known]);
+                }
                 weights[index] = weight * factor;
             }
-            add_weighted::<N>(&mut of_values, &weights, &upstreams, row, sizes);
-            add_weighted::<N>(&mut of_keys, &found, &queries, row, sizes);
+            if for_values {
+                add_weighted::<N>(&mut of_values, &weights, &upstreams, row, sizes);
+            }
+            if for_keys {
+                add_weighted::<N>(&mut of_keys, &found, &queries, row, sizes);
+            }
         }
         sync_cube();
     }
@@ -312,8 +324,12 @@ pub fn attend_backward_keys<F: Float, N: Size>(
     for own in 0..each {
         if own < at.real_rows {
             let first = at.rows[own] * stride + column;
-            store_own::<F, N>(&of_keys, own, scale, of_input, first, sizes);
-            store_own::<F, N>(&of_values, own, 1.0f32, of_input, first + at.width, sizes);
+            if for_keys {
+                store_own::<F, N>(&of_keys, own, scale, of_input, first, sizes);
+            }
+            if for_values {
+                store_own::<F, N>(&of_values, own, 1.0f32, of_input, first + at.width, sizes);
+            }
         }
     }
 }

@@ -77,22 +77,29 @@ pub fn attention<R: CubeRuntime>(
             sizes,
             dtype.into(),
         );
-        attend_backward_keys::launch(
-            &input.client,
-            count,
-            cube,
-            size,
-            array(&jobs),
-            array(&input),
-            array(&gradient),
-            array(&totals),
-            array(&means),
-            array(&of_input),
-            mask::keys(mask),
-            scale,
-            sizes,
-            dtype.into(),
-        );
+        // Four rows of a wide head would not fit the registers, so each half gets a launch.
+        let is_wide = sizes.each() * sizes.own * size > VALUES_PER_LANE && sizes.on_tensor_cores;
+        let halves = if is_wide { &[[true, false], [false, true]][..] } else { &[[true, true]] };
+        for &[for_keys, for_values] in halves {
+            attend_backward_keys::launch(
+                &input.client,
+                count.clone(),
+                cube,
+                size,
+                array(&jobs),
+                array(&input),
+                array(&gradient),
+                array(&totals),
+                array(&means),
+                array(&of_input),
+                mask::keys(mask),
+                scale,
+                for_keys,
+                for_values,
+                sizes,
+                dtype.into(),
+            );
+        }
         vec![Some(of_input)]
     })
 }

@@ -17,7 +17,7 @@ type Tf32 = tf32;
 
 pub const LANES: usize = 4;
 /// A head is a whole number of 32 values, and a wider one would not fit the registers.
-const WIDTHS: [usize; 2] = [32, 64];
+const WIDTHS: [usize; 3] = [32, 64, 128];
 
 pub fn can_attend<R: Runtime>(client: &ComputeClient<R>, head_width: usize) -> bool {
     let [factor, sum] = [FloatKind::TF32, FloatKind::F32].map(|kind| ElemType::Float(kind).into());
