@@ -71,8 +71,12 @@ def write_model(
         if is_full
         else [16, 24, 3, 4, 2, 16, len(tokenizer) + 3]
     )
-    rope = {"rope_type": "default", "rope_theta": 5e6 if is_full else 50, "mrope_interleaved": True}
-    rope["mrope_section"] = [24, 20, 20] if is_full else [4, 2, 2]
+    rope = {
+        "rope_type": "default",
+        "rope_theta": 5e6 if is_full else 50,
+        "mrope_interleaved": True,
+        "mrope_section": [24, 20, 20] if is_full else [4, 2, 2],
+    }
     text = dict(zip(names, sizes, strict=True)) | {"rope_parameters": rope}
     names = ["hidden_size", "intermediate_size", "depth", "num_heads", "num_position_embeddings"]
     vision = dict(

@@ -84,10 +84,7 @@ impl<B: Backend> Tower<B> {
             factors: product_type(),
         };
         let rotary = config.rotary(&places);
-        let rounding = Rounding {
-            is_allowed: B::ad_enabled(&device) && std::env::var_os("TOWER_ROUNDS").is_some(),
-            exact_rows: &[],
-        };
+        let rounding = Rounding { is_allowed: B::ad_enabled(&device), exact_rows: &[] };
         let mut outputs = vec![None; self.connectors.len()];
         for (index, block) in blocks.iter().enumerate() {
             let adapters = self.adapters.get(index).map_or(&[][..], Vec::as_slice);

@@ -194,8 +194,9 @@ impl<B: Backend> Vlm<B> {
             on_image: Vec::new(),
         };
         let first_rows = sequences.first_rows();
+        // The decoder's rounding would reach a trained tower's gradients, on top of its own.
         let rounding = Rounding {
-            is_allowed: B::ad_enabled(&device) && std::env::var_os("DECODER_EXACT").is_none(),
+            is_allowed: B::ad_enabled(&device) && self.tower.is_none(),
             exact_rows: &first_rows,
         };
         let states = narrow(self.embed(&sequences.tokens, &image));
