@@ -45,6 +45,7 @@ macro_rules! suite {
             attention_matches = ["attention", "attention with dropout", "causal attention"],
             lstms_match = ["LSTMs"],
             convolutions_match = ["convolutions"],
+            large_models_weights_match = ["weights that are held once"],
             a_decoder_matches = ["a decoder's steps", "adapted layers", "a decoder's block"]
             $(, $($more)*)?);
     };

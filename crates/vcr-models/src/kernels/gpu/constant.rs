@@ -55,7 +55,7 @@ fn from_bf16<R: CubeRuntime>(values: &CubeTensor<R>, dtype: DType) -> CubeTensor
         (values.client.clone(), values.device.clone(), values.handle.clone());
     let pairs =
         CubeTensor::new_contiguous(client, device, [rows, columns / 2].into(), handle, DType::U32);
-    let size = vector_size(columns).max(2);
+    let size = vector_size(columns);
     let (count, cube) = grid(values, rows * columns / size);
     widen_pairs::launch(
         &values.client,
@@ -78,10 +78,10 @@ fn widen_pairs<F: Float, N: Size>(
     if ABSOLUTE_POS < output.len() {
         let mut values = Vector::<f32, N>::new(0.0f32);
         #[unroll]
-        for index in 0..N::value() / 2 {
-            let pair = pairs[ABSOLUTE_POS * (N::value() / 2) + index];
-            values[2 * index] = f32::reinterpret(pair << 16);
-            values[2 * index + 1] = f32::reinterpret(pair & 0xffff_0000u32);
+        for index in 0..N::value() {
+            let place = ABSOLUTE_POS * N::value() + index;
+            let shift = u32::cast_from(place % 2) * 16;
+            values[index] = f32::reinterpret((pairs[place / 2] >> shift) << 16);
         }
         output[ABSOLUTE_POS] = Vector::cast_from(values);
     }
