@@ -201,7 +201,7 @@ class LoraTrainer(Trainer):
     def tables(self, inputs: Tensor, covered: list[Tensor], copies: int) -> list[Tensor]:
         """For each of a question's copies, the image's tokens and then its pooled objects."""
         if self.model["tower_rank"]:
-            inputs = self.whole.get_image_features(inputs).pooler_output.float()
+            inputs = torch.stack(list(self.whole.get_image_features(inputs).pooler_output)).float()
         shares = [own / own.sum(1, keepdim=True) for own in covered for _ in range(copies)]
         pairs = zip(inputs, shares, strict=True)
         return [torch.cat([image, (own @ image).float()]) for image, own in pairs]

@@ -13,14 +13,20 @@ pub struct Chromium {
 impl Chromium {
     /// Says so loudly if there is no `chromedriver`.
     pub fn start() -> Option<Self> {
-        let driver = Command::new("chromedriver").arg("--port=0").stdout(Stdio::piped()).spawn();
-        let Ok(mut driver) = driver else {
+        let launch = || {
+            let mut driver =
+                Command::new("chromedriver").arg("--port=0").stdout(Stdio::piped()).spawn().ok()?;
+            let lines = BufReader::new(driver.stdout.as_mut().unwrap()).lines();
+            let line = lines.map(Result::unwrap).find(|line| line.contains("started successfully"));
+            Some(line.map(|line| (driver, line)))
+        };
+        // It can exit at its start while other tests are taking ports.
+        let Some(started) = launch().map(|first| first.or_else(|| launch()?)) else {
             // Past the test harness, which would hide it.
             _ = writeln!(std::io::stderr(), "SKIPPED: the browser test needs `chromedriver`");
             return None;
         };
-        let mut lines = BufReader::new(driver.stdout.as_mut().unwrap()).lines().map(Result::unwrap);
-        let line = lines.find(|line| line.contains("started successfully")).unwrap();
+        let (driver, line) = started.expect("`chromedriver` must start");
         let port = line.trim_matches(|c: char| !c.is_ascii_digit());
         let mut browser = Self { address: format!("http://127.0.0.1:{port}/session"), driver };
 
