@@ -32,9 +32,10 @@ fn labels_and_keys_that_leak_them() {
 fn batch_size_and_record_order() {
     let regroup = |sandbox: &Sandbox| {
         sandbox.edit_split("val", |records| records.reverse());
-        let config = sandbox.read("run/config.toml");
-        assert!(config.contains("micro_batch = 0"));
-        sandbox.write("run/config.toml", config.replace("micro_batch = 0", "micro_batch = 1"));
+        let mut config: toml::Table = sandbox.read("run/config.toml").parse().unwrap();
+        assert_ne!(config["train"]["micro_batch"], 1.into());
+        config["train"]["micro_batch"] = 1.into();
+        sandbox.write("run/config.toml", config.to_string());
     };
     for (before, after) in around(regroup) {
         before.iter().for_each(|(id, row)| assert_close(&after[id], row, 1e-5));
