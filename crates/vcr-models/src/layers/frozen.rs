@@ -9,18 +9,11 @@ use fused_ops::math::normal;
 use super::{linear, linear_gelu};
 use crate::kernels::{self, FixedPoint, Gelu, Layer};
 
-#[derive(Clone, Copy, Debug)]
-pub enum Activation {
-    None,
-    Gelu,
-    TanhGelu,
-}
-
 /// Nothing flows back through it.
 #[derive(Debug)]
 pub struct FrozenLinear<B: Backend> {
     weights: Weights<B>,
-    activation: Activation,
+    activation: Option<Gelu>,
 }
 
 #[derive(Debug)]
@@ -31,7 +24,7 @@ enum Weights<B: Backend> {
 
 impl<B: Backend> FrozenLinear<B> {
     /// `weight` is `[outputs, inputs]`, as PyTorch has it.
-    pub fn new(weight: Tensor<B, 2>, bias: Tensor<B, 1>, activation: Activation) -> Self {
+    pub fn new(weight: Tensor<B, 2>, bias: Tensor<B, 1>, activation: Option<Gelu>) -> Self {
         if kernels::target::<B>() != Some(Target::Cpu) || !FixedPoint::is_available() {
             return Self::exact(weight, bias, activation);
         }
@@ -39,7 +32,7 @@ impl<B: Backend> FrozenLinear<B> {
         Self { weights, activation }
     }
 
-    fn exact(weight: Tensor<B, 2>, bias: Tensor<B, 1>, activation: Activation) -> Self {
+    fn exact(weight: Tensor<B, 2>, bias: Tensor<B, 1>, activation: Option<Gelu>) -> Self {
         // Flattening it copies it, row by row.
         let [outputs, inputs] = weight.dims();
         let weight = weight.transpose().flatten::<1>(0, 1).reshape([inputs, outputs]);
@@ -50,9 +43,9 @@ impl<B: Backend> FrozenLinear<B> {
 
     pub fn forward(&self, rows: Tensor<B, 2>) -> Tensor<B, 2> {
         match (&self.weights, self.activation) {
-            (Weights::Float(layer), Activation::None) => linear(layer, rows),
-            (Weights::Float(layer), Activation::Gelu) => linear_gelu(layer, rows),
-            (Weights::Float(layer), Activation::TanhGelu) => {
+            (Weights::Float(layer), None) => linear(layer, rows),
+            (Weights::Float(layer), Some(Gelu::Exact)) => linear_gelu(layer, rows),
+            (Weights::Float(layer), Some(Gelu::Tanh)) => {
                 Gelu::Tanh.apply(vec![linear(layer, rows)])
             }
             (Weights::Fixed(layer), activation) => {
@@ -61,7 +54,7 @@ impl<B: Backend> FrozenLinear<B> {
                     &to_host(rows),
                     width,
                     #[inline(always)]
-                    |sums| activation.apply(sums),
+                    |sums| activate(activation, sums),
                 );
                 Tensor::from_data(TensorData::new(output, [height, layer.outputs()]), &device)
             }
@@ -69,14 +62,12 @@ impl<B: Backend> FrozenLinear<B> {
     }
 }
 
-impl Activation {
-    #[inline(always)]
-    fn apply(self, values: &mut [f32]) {
-        match self {
-            Self::None => {}
-            Self::Gelu => values.iter_mut().for_each(|x| *x *= normal(*x).0),
-            Self::TanhGelu => values.iter_mut().for_each(|x| *x *= Gelu::by_tanh(*x).0),
-        }
+#[inline(always)]
+fn activate(activation: Option<Gelu>, values: &mut [f32]) {
+    match activation {
+        None => {}
+        Some(Gelu::Exact) => values.iter_mut().for_each(|x| *x *= normal(*x).0),
+        Some(Gelu::Tanh) => values.iter_mut().for_each(|x| *x *= Gelu::by_tanh(*x).0),
     }
 }
 

@@ -32,7 +32,7 @@ pub(crate) use dense::{
 };
 pub(crate) use encoder::{Encoder, present};
 pub use encoder::{Loss, MAX_POSITIONS, Maps};
-pub(crate) use frozen::{Activation, FrozenLinear, to_host};
+pub(crate) use frozen::{FrozenLinear, to_host};
 pub(crate) use grounding::{Grounding, dropout_by_sentence};
 pub(crate) use initializers::{identity, orthogonal, xavier};
 pub(crate) use lstm::BiLstm;

@@ -6,6 +6,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use crate::encoders::{read_json, require_values};
+use crate::kernels::Gelu;
 use crate::weights::Weights;
 use crate::{Error, Result};
 
@@ -147,8 +148,9 @@ impl TowerConfig {
         self.patch_size.unwrap_or(if self.family == "dinov2" { 14 } else { 16 })
     }
 
-    pub fn has_tanh_gelu(&self) -> bool {
-        self.hidden_act.as_ref().map_or(self.is_siglip(), |name| name != "gelu")
+    pub fn gelu(&self) -> Gelu {
+        let is_tanh = self.hidden_act.as_ref().map_or(self.is_siglip(), |name| name != "gelu");
+        if is_tanh { Gelu::Tanh } else { Gelu::Exact }
     }
 
     pub fn epsilon(&self) -> f64 {

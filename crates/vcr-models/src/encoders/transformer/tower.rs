@@ -6,7 +6,8 @@ use burn::prelude::*;
 
 use super::config::TowerConfig;
 use crate::Result;
-use crate::layers::{Activation, FrozenLinear, LayerNorm, select_rows, self_attention};
+use crate::kernels::Gelu;
+use crate::layers::{FrozenLinear, LayerNorm, select_rows, self_attention};
 use crate::weights::Weights;
 
 /// A processor wants a pass's states in its cache, and a GPU wants large products.
@@ -34,7 +35,7 @@ impl<B: Backend> Parts<'_, B> {
 
     /// `shape` is `[outputs, inputs]`.
     pub fn linear(&self, name: &str, shape: [usize; 2]) -> Result<FrozenLinear<B>> {
-        self.scaled_linear(name, shape, None, Activation::None)
+        self.scaled_linear(name, shape, None, None)
     }
 
     /// DINOv2 has a gain on each of a layer's two updates, which is folded into their weights.
@@ -43,7 +44,7 @@ impl<B: Backend> Parts<'_, B> {
         name: &str,
         shape: [usize; 2],
         scale: Option<&str>,
-        activation: Activation,
+        activation: Option<Gelu>,
     ) -> Result<FrozenLinear<B>> {
         let mut weight = self.tensor(&format!("{name}.weight"), shape)?;
         let mut bias = self.tensor(&format!("{name}.bias"), [shape[0]])?;
@@ -65,16 +66,14 @@ impl<B: Backend> Parts<'_, B> {
                 Tensor::zeros([width], self.device)
             });
         }
-        Ok(FrozenLinear::new(Tensor::cat(weights, 0), Tensor::cat(biases, 0), Activation::None))
+        Ok(FrozenLinear::new(Tensor::cat(weights, 0), Tensor::cat(biases, 0), None))
     }
 
     pub fn mlp(&self) -> Result<Mlp<B>> {
         let (width, inner) = (self.config.hidden_size, self.config.intermediate_size);
-        let gelu =
-            if self.config.has_tanh_gelu() { Activation::TanhGelu } else { Activation::Gelu };
         Ok(Mlp {
-            fc1: self.scaled_linear("mlp.fc1", [inner, width], None, gelu)?,
-            fc2: self.scaled_linear("mlp.fc2", [width, inner], Some("scale2"), Activation::None)?,
+            fc1: self.scaled_linear("mlp.fc1", [inner, width], None, Some(self.config.gelu()))?,
+            fc2: self.scaled_linear("mlp.fc2", [width, inner], Some("scale2"), None)?,
         })
     }
 
@@ -112,7 +111,7 @@ impl<B: Backend> Layer<B> {
         let layer = Self {
             norm1: parts.norm("norm1")?,
             projection: parts.projection()?,
-            attended: parts.scaled_linear("attended", square, Some("scale1"), Activation::None)?,
+            attended: parts.scaled_linear("attended", square, Some("scale1"), None)?,
             norm2: parts.norm("norm2")?,
             mlp: parts.mlp()?,
         };
