@@ -20,6 +20,8 @@ pub struct Memory {
     pub in_use: u64,
     /// What further tensors can take.
     pub available: u64,
+    /// The pool's largest page, a quarter of the card. One large tensor makes it reserve all that.
+    pub page: u64,
 }
 
 /// `None` for anything but a GPU.
@@ -31,7 +33,8 @@ pub fn memory(device: &dyn Any) -> Option<Memory> {
         // Only the device's own thread has its context.
         let (free, _) = client.exclusive(cudarc::driver::result::mem_get_info).ok()?.ok()?;
         let available = free as u64 + usage.bytes_reserved - usage.bytes_in_use;
-        return Some(Memory { in_use: usage.bytes_in_use, available });
+        let page = client.properties().memory.max_page_size;
+        return Some(Memory { in_use: usage.bytes_in_use, available, page });
     }
     #[cfg(feature = "wgpu")]
     if let Some(device) = device.downcast_ref() {
@@ -43,7 +46,7 @@ pub fn memory(device: &dyn Any) -> Option<Memory> {
         if let Some(host) = crate::process::memory_limit().filter(|_| cfg!(target_os = "macos")) {
             size = size.min(host / 2);
         }
-        return Some(Memory { in_use, available: size.saturating_sub(in_use) });
+        return Some(Memory { in_use, available: size.saturating_sub(in_use), page: size / 4 });
     }
     None
 }

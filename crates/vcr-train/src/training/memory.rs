@@ -18,9 +18,10 @@ use crate::inputs::DataLoader;
 use crate::run::{Hyperparameters, Networks};
 use crate::settings::{Checkpointing, TextInput};
 
-/// The share of free memory that a pass may plan with. The rest is for the backward pass's own
-/// tensors, and for the pool, whose pages each serve one range of sizes.
-const USABLE: f64 = 0.6;
+/// The share of the room that a pass may plan with. The rest is for the backward pass's own tensors.
+const USABLE: f64 = 0.8;
+/// A block that is computed again adds its inner states to what the forward pass has kept.
+const WITH_REPLAY: f64 = 1.5;
 /// A gradient, its sum over the passes, and two moments.
 const BYTES_PER_PARAMETER: f64 = 16.0;
 const QUESTIONS_MEASURED: usize = 4;
@@ -124,16 +125,23 @@ fn measure<B: AutodiffBackend, M: Backbone<B> + AutodiffModule<B>>(
         held => held?,
     };
     let devices = trainer.replicas.devices.iter();
-    let free = devices.filter_map(|device| Some(card::memory(device)?.available)).min();
-    let Some((held, free)) = held.zip(free) else { return Ok(None) };
+    let fullest = devices.filter_map(|device| card::memory(device)).min_by_key(|own| own.available);
+    let Some((held, memory)) = held.zip(fullest) else { return Ok(None) };
     // An adversarial pass holds the clean one's graph beside its own.
     let graphs = if settings.adversarial.steps > 0 { 2.0 } else { 1.0 };
-    let per_token = graphs * held as f64 / train.planner.tokens(&sample) as f64;
+    let replay = if trainer.is_checkpointing { WITH_REPLAY } else { 1.0 };
+    let per_token = graphs * replay * held as f64 / train.planner.tokens(&sample) as f64;
     let room =
-        USABLE * free as f64 - BYTES_PER_PARAMETER * trainer.networks.list.num_params() as f64;
+        room_for_a_pass(memory) - BYTES_PER_PARAMETER * trainer.networks.list.num_params() as f64;
     let questions = settings.train.batch.div_ceil(trainer.replicas.devices.len());
     let update = train.planner.tokens(&sample) * questions / sample.len();
-    Ok(Some(Fit { tokens: (room / per_token) as usize, update, free }))
+    Ok(Some(Fit { tokens: (room / per_token) as usize, update, free: memory.available }))
+}
+
+/// Small tensors cannot use the pool's largest page, so it is set aside. On a card that is mostly
+/// full, half is set aside instead, since the passes are then too small to need that page.
+fn room_for_a_pass(memory: card::Memory) -> f64 {
+    USABLE * (memory.available - memory.page.min(memory.available / 2)) as f64
 }
 
 /// The bytes that a forward pass keeps on a GPU for its backward pass.
