@@ -15,8 +15,8 @@ use vcr_models::encoders::with_marks;
 use vcr_models::vlm::{IMAGE_TOKENS, Scoring, Tags, Vlm, VlmConfig};
 
 use crate::support::{
-    Seen, asked, assert_gradients, assert_within, fixtures, gap, largest, read_json, tower, values,
-    with_trained,
+    Seen, asked, assert_gradients, assert_within, fixtures, gap, gradients, largest, read_json,
+    tower, values, with_trained,
 };
 
 #[derive(serde::Deserialize)]
@@ -239,9 +239,8 @@ fn typed_special_tokens_are_text() {
 #[test]
 #[ignore = "needs ENCODER_REFERENCE, a folder from `smolvlm_reference.py --pretrained`"]
 fn pretrained_smolvlm_matches() {
-    // That rounding adds up over 30 layers.
     Reference::read(std::env::var_os("ENCODER_REFERENCE").unwrap().into())
-        .check::<Autodiff<Flex>>(2e-2);
+        .check::<Autodiff<Flex>>(1e-2);
 }
 
 #[test]
@@ -249,6 +248,26 @@ fn pretrained_smolvlm_matches() {
 fn pretrained_tower_matches() {
     Reference::read(std::env::var_os("ENCODER_REFERENCE").unwrap().into())
         .check_tower::<Autodiff<Flex>>(1e-2);
+}
+
+/// Only real weights have the few tokens with huge states, on which rounding does harm.
+#[test]
+#[ignore = "needs ENCODER_REFERENCE, a folder from `smolvlm_reference.py --pretrained`"]
+fn pretrained_gradients_in_tiles_survive_rounding() {
+    let reference = Reference::read(std::env::var_os("ENCODER_REFERENCE").unwrap().into());
+    let Reference { folder, expected, picture } = &reference;
+    let config = VlmConfig { tiles: 2, tags: Tags::Marks, ..expected.model.clone() };
+    let (picture, record) = (std::slice::from_ref(picture), reference.record(&expected.question));
+    let seen = Seen::new::<Flex>(&folder.join("smolvlm"), &config, picture);
+    let model = reference.load::<Autodiff<Flex>>(config);
+    let model = with_trained(model, &folder.join("smolvlm-reference"));
+    let found = || {
+        let scores = model.forward(&seen.added_to(asked(&record, Task::Answer, picture))).scores;
+        gradients(&model, scores.sin().sum())
+    };
+    let (rounded, exact) = (found(), fused_ops::plain(found));
+    let gaps = exact.iter().map(|(id, exact)| gap(&rounded[id], exact) / largest(exact));
+    assert_within("gradients in tiles", gaps.max_by(f32::total_cmp).unwrap(), 1e-2);
 }
 
 #[test]

@@ -94,19 +94,27 @@ pub fn assert_gradients<B: AutodiffBackend>(
     folder: &Path,
     tolerance: f32,
 ) {
-    let mut found = Gradients::<B>(loss.backward(), BTreeMap::new());
-    model.visit(&mut found);
+    let found = gradients(model, loss);
     let (expected, names) =
         (tensors(&folder.join("gradients.safetensors")), model.collect(None, None, true));
     assert_eq!(names.len(), expected.len());
     let gaps = ["adapters", "tower.adapters", "tower.connectors"].map(|part| {
         let gaps = names.iter().filter(|own| own.full_path().starts_with(part)).map(|tensor| {
             let expected = &expected[&tensor.full_path()];
-            gap(&found.1[&tensor.tensor_id.unwrap()], expected) / largest(expected)
+            gap(&found[&tensor.tensor_id.unwrap()], expected) / largest(expected)
         });
         gaps.max_by(f32::total_cmp).inspect(|gap| println!("gradients of {part}: off by {gap:.1e}"))
     });
     assert!(gaps.into_iter().flatten().all(|gap| gap < tolerance));
+}
+
+pub fn gradients<B: AutodiffBackend>(
+    model: &Vlm<B>,
+    loss: Tensor<B, 1>,
+) -> BTreeMap<ParamId, Vec<f32>> {
+    let mut found = Gradients::<B>(loss.backward(), BTreeMap::new());
+    model.visit(&mut found);
+    found.1
 }
 
 struct Gradients<B: AutodiffBackend>(B::Gradients, BTreeMap<ParamId, Vec<f32>>);

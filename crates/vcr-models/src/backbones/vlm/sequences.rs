@@ -82,10 +82,10 @@ impl Sequences {
         }
     }
 
-    /// Each sequence's first token. Its state grows to thousands of times any other's (arXiv
-    /// 2402.17762), and rounding on the way there would change the gradients by percents.
+    /// Each sequence's first two tokens. The first's state grows to thousands of times any other's
+    /// (arXiv 2402.17762), and the second's starts to. Rounding them changes the gradients by percents.
     pub fn first_rows(&self) -> Vec<usize> {
-        self.list.iter().map(|sequence| sequence.prompt.start).collect()
+        self.list.iter().flat_map(|sequence| sequence.prompt.clone().take(2)).collect()
     }
 
     /// Each word of each reply, and then the token `end`.
