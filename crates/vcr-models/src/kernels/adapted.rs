@@ -25,7 +25,7 @@ pub struct Adapted {
     pub parts: Vec<Range<usize>>,
     pub scale: f32,
     pub factors: DType,
-    /// Lets the CPU multiply by the frozen weight in [fixed point](super::FixedPoint).
+    /// Lets the CPU find the output in [fixed point](super::FixedPoint), as it does the gradient.
     pub may_round: bool,
     /// Rows whose output it still finds in f32.
     pub exact_rows: Vec<usize>,

@@ -73,7 +73,7 @@ impl Projection {
     }
 }
 
-/// Whether the CPU may multiply by frozen weights in 16-bit integers.
+/// Whether the CPU's forward pass may multiply by frozen weights in 16-bit integers.
 #[derive(Clone, Copy)]
 pub struct Rounding<'a> {
     pub is_allowed: bool,

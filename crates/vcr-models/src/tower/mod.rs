@@ -84,7 +84,8 @@ impl<B: Backend> Tower<B> {
             factors: product_type(),
         };
         let rotary = config.rotary(&places);
-        let rounding = Rounding { is_allowed: B::ad_enabled(&device), exact_rows: &[] };
+        // Rounded states would put the first blocks' gradients off by a percent on some pictures.
+        let rounding = Rounding { is_allowed: false, exact_rows: &[] };
         let mut outputs = vec![None; self.connectors.len()];
         for (index, block) in blocks.iter().enumerate() {
             let adapters = self.adapters.get(index).map_or(&[][..], Vec::as_slice);

@@ -194,7 +194,7 @@ impl<B: Backend> Vlm<B> {
             on_image: Vec::new(),
         };
         let first_rows = sequences.first_rows();
-        // The decoder's rounding would reach a trained tower's gradients, on top of its own.
+        // Rounding here would reach a trained tower's gradients, which are sensitive to it.
         let rounding = Rounding {
             is_allowed: B::ad_enabled(&device) && self.tower.is_none(),
             exact_rows: &first_rows,

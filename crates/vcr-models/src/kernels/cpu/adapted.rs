@@ -25,7 +25,7 @@ pub fn adapted(layer: Adapted, inputs: Vec<Matrix>) -> Outputs<Matrix> {
     }
     if parts.is_empty() {
         return Outputs::new(output, move |gradient, _| {
-            vec![Some(backward_product(&gradient, &weight, may_round))]
+            vec![Some(backward_product(&gradient, &weight))]
         });
     }
     let [rows, down, up] = unpack(inputs);
@@ -54,7 +54,7 @@ pub fn adapted(layer: Adapted, inputs: Vec<Matrix>) -> Outputs<Matrix> {
         }
         let of_low = scaled(of_low, scale);
         let of_rows = needed[0].then(|| {
-            let mut of_rows = backward_product(&gradient, &weight, may_round);
+            let mut of_rows = backward_product(&gradient, &weight);
             View::of(&of_low).add_product(View::of(&down), of_rows.values_mut());
             of_rows
         });
@@ -90,7 +90,7 @@ pub fn log_likelihood(head: LogLikelihood, inputs: Vec<Matrix>) -> Outputs<Matri
     if !is_training {
         return Outputs::constant(vec![output]);
     }
-    let mut slopes = backward_product(&logits, &weight, true);
+    let mut slopes = backward_product(&logits, &weight);
     Outputs::new(output, move |gradient, _| {
         let width = slopes.columns();
         for (row, factor) in slopes.values_mut().chunks_mut(width).zip(gradient.values()) {
@@ -123,10 +123,10 @@ fn forward_product(rows: &Matrix, weight: &Constant, may_round: bool) -> Matrix 
     Matrix::new(layer.apply(rows.values(), inputs, |_| ()), outputs)
 }
 
-/// `gradient · weight`
-fn backward_product(gradient: &Matrix, weight: &Constant, may_round: bool) -> Matrix {
+/// `gradient · weight`. It may always round: the backward pass is linear, so its errors stay small.
+fn backward_product(gradient: &Matrix, weight: &Constant) -> Matrix {
     let [outputs, inputs] = weight.dims();
-    if !may_round || !FixedPoint::is_available() {
+    if !FixedPoint::is_available() {
         let mut product = Matrix::zeros(gradient.rows(), inputs);
         for slab in runs(outputs, SLAB.div_ceil(inputs)) {
             let own = View::of(gradient).columns(slab.start, slab.len());
